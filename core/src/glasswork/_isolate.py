@@ -1,0 +1,181 @@
+"""Copies of a module's structure, so that nothing ever has to be restored on the user's own."""
+
+import copy
+import functools
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Convert = Callable[[Tensor], Tensor]
+
+_BLANK = vars(nn.Module())
+BOOKKEEPING = frozenset(_BLANK)
+_HOOKS = tuple(name for name, value in _BLANK.items() if isinstance(value, OrderedDict))
+_SIMPLE = {int, float, bool, str, type(None)}
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def bare(module: nn.Module) -> nn.Module:
+    """Take off the `torch.compile`, DataParallel and DDP wrappers around a module."""
+    while True:
+        inner = module.module if isinstance(module, _PARALLEL) else None
+        inner = vars(module)["_modules"].get("_orig_mod") if _is_compiled(module) else inner
+        if inner is None:
+            return module
+        module = inner
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"
+
+
+def duplicate(module: nn.Module, convert: Convert) -> nn.Module:
+    """Copy a module's structure and hooks, with `convert` applied to each use of each tensor."""
+    return _Copier(convert, convert).run(module)
+
+
+def view(module: nn.Module, *, gradients: bool = False) -> nn.Module:
+    """Copy a module's structure in eval mode, sharing its weights.
+
+    Gradients reach the original parameters only if `gradients` is set.
+    """
+    copier = _Copier(_same if gradients else Tensor.detach, Tensor.clone)
+    copied = copier.run(module)
+    for twin in copier.twins:
+        state = vars(twin)
+        state["training"] = False
+        if not isinstance(twin, _SPECIAL):
+            continue
+        if isinstance(twin, torch.jit.ScriptModule):
+            del state["training"]
+            twin.eval()
+        elif isinstance(twin, nn.RNNBase):
+            # cuDNN has no backward pass in eval mode; without dropout the two modes are the same.
+            state.update(training=True, dropout=0.0)
+        elif isinstance(twin, nn.TransformerEncoder):
+            state["use_nested_tensor"] = False  # That path zeroes padding, unlike the trained one.
+        elif isinstance(twin, nn.TransformerEncoderLayer):
+            state["activation_relu_or_gelu"] = 0  # The fused path never calls the inner layers.
+        elif twin.max_norm is not None:  # An embedding that rescales its weights in place.
+            state["_parameters"]["weight"] = twin.weight.clone()  # type: ignore[operator]
+    return copied
+
+
+_SPECIAL = (
+    torch.jit.ScriptModule,
+    nn.RNNBase,
+    nn.TransformerEncoder,
+    nn.TransformerEncoderLayer,
+    nn.Embedding,
+    nn.EmbeddingBag,
+)
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+class _Copier:
+    """Copies the modules first, then points their attributes and hooks at the copies."""
+
+    def __init__(self, parameter: Convert, buffer: Convert) -> None:
+        self.parameter, self.buffer = parameter, buffer
+        self.copies: dict[int, Any] = {}
+        self.twins: list[nn.Module] = []
+
+    def run(self, root: nn.Module) -> nn.Module:
+        copied = self._module(root)
+        for twin in self.twins:
+            if isinstance(twin, torch.jit.ScriptModule):
+                continue
+            state = vars(twin)
+            for name in _HOOKS:
+                hooks = state.get(name)
+                state[name] = OrderedDict(self._point(hooks)) if hooks else OrderedDict()
+            if isinstance(twin, nn.RNNBase):
+                state["_flat_weights"] = [getattr(twin, n, None) for n in twin._flat_weights_names]
+                state["_flat_weight_refs"] = []
+            elif "forward" in state or not type(twin).__module__.startswith("torch.nn.modules"):
+                for name, value in state.items():
+                    if type(value) not in _SIMPLE and name not in BOOKKEEPING:
+                        state[name] = self._point(value)
+        return copied
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        twin: nn.Module | None = self.copies.get(id(module))
+        if twin is not None:
+            return twin
+        if (inner := bare(module)) is not module:
+            twin = self.copies[id(module)] = self._module(inner)
+            return twin
+        if isinstance(module, torch.jit.ScriptModule):
+            twin = self.copies[id(module)] = copy.deepcopy(module)
+            for tensor in (*twin.parameters(), *twin.buffers()):
+                tensor.data = self.parameter(tensor).data
+            self.twins.append(twin)
+            return twin
+        twin = self.copies[id(module)] = object.__new__(type(module))
+        self.twins.append(twin)
+        state = vars(twin)
+        state.update(vars(module))
+        state.pop("_compiled_call_impl", None)
+        # A forward pass may write to any buffer, except BatchNorm's in eval mode.
+        quiet = self.buffer is Tensor.clone and "track_running_stats" in state
+        state["_parameters"] = self._tensors(state["_parameters"], self.parameter)
+        state["_buffers"] = self._tensors(state["_buffers"], _same if quiet else self.buffer)
+        state["_non_persistent_buffers_set"] = set(state["_non_persistent_buffers_set"])
+        state["_modules"] = {
+            name: None if child is None else self._module(child)
+            for name, child in state["_modules"].items()
+        }
+        return twin
+
+    def _tensors(self, tensors: dict[str, Tensor | None], convert: Convert) -> dict[str, Any]:
+        converted = dict(tensors)
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                converted[name] = self.copies[id(tensor)] = convert(tensor)
+        return converted
+
+    def _point(self, value: Any, depth: int = 4) -> Any:
+        """Return `value` itself, unless it refers to something that was copied."""
+        if id(value) in self.copies:
+            return self.copies[id(value)]
+        kind = type(value)
+        if not depth or kind in _SIMPLE:
+            return value
+        if kind in (list, tuple, dict, OrderedDict):
+            parts = list(value.values() if isinstance(value, dict) else value)
+            pointed = [self._point(part, depth - 1) for part in parts]
+            if all(new is old for new, old in zip(pointed, parts, strict=True)):
+                return value
+            return kind(zip(value, pointed, strict=True) if isinstance(value, dict) else pointed)
+        if kind is types.MethodType and id(value.__self__) in self.copies:
+            return types.MethodType(value.__func__, self.copies[id(value.__self__)])
+        if kind is functools.partial:
+            function, args, keywords = self._point((value.func, value.args, value.keywords), depth)
+            return functools.partial(function, *args, **keywords)
+        if kind is types.FunctionType:
+            if uncompiled := getattr(value, "_torchdynamo_orig_callable", None):
+                return self._point(uncompiled, depth - 1)
+            return self._closure(value, depth)
+        return value
+
+    def _closure(self, function: types.FunctionType, depth: int) -> types.FunctionType:
+        cells = list(function.__closure__ or ())
+        for position, cell in enumerate(cells):
+            if cell != types.CellType():  # An empty cell has no contents to read.
+                pointed = self._point(cell.cell_contents, depth - 1)
+                if pointed is not cell.cell_contents:
+                    cells[position] = types.CellType(pointed)
+        if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
+            return function
+        twin = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__, tuple(cells)
+        )
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin

@@ -1,0 +1,107 @@
+"""Tables with numbers, categories and gaps, as input for a network."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import glasswork as gw
+
+
+@gw.saveable("glasswork.expansion")
+class Expansion(nn.Module):
+    """Fills gaps and spreads each categorical column over its levels, in the original units."""
+
+    owners: Tensor
+    levels: Tensor
+    fill: Tensor
+
+    def __init__(self, owners: Tensor, levels: Tensor, fill: Tensor) -> None:
+        super().__init__()
+        for name, tensor in {"owners": owners, "levels": levels, "fill": fill}.items():
+            self.register_buffer(name, tensor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map (N, columns) to (N, width)."""
+        cells = x[:, self.owners].to(self.fill.dtype)
+        spread = torch.where(self.levels < 0, cells, cells == self.levels)
+        return torch.where(cells.isnan(), self.fill, spread)
+
+
+@gw.saveable("glasswork.table_encoder")
+class TableEncoder(nn.Module):
+    """Imputes, one-hot encodes and standardises a table. As a model's first layer it keeps
+    explanations in the user's columns and units.
+
+    A missing number becomes the training mean, and a missing category the training shares.
+    """  # noqa: D205
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, columns: gw.Columns, expand: Expansion, mean: Tensor, scale: Tensor) -> None:
+        super().__init__()
+        self.columns, self.expand = columns, expand
+        self.register_buffer("mean", mean)
+        self.register_buffer("scale", scale)
+
+    @classmethod
+    def fit(cls, rows: Any, columns: gw.Columns | None = None) -> Self:
+        """Fit on training rows, a data frame or an (N, columns) array.
+
+        Pass the `columns` of the whole table if held-out rows may have a level that these lack.
+        """
+        columns = columns or cls.columns_of(rows)
+        matrix = read(rows, columns)
+        if len(rows_at := matrix.isinf().nonzero()):
+            row, column = rows_at[0].tolist()
+            raise gw.DataError(f"Column {columns.names[column]!r} is infinite in row {row}.")
+        pairs = [
+            (position, level)
+            for position, name in enumerate(columns.names)
+            for level in (range(len(columns.levels[name])) if columns.levels.get(name) else [-1])
+        ]
+        owners, levels = torch.tensor(pairs, device="cpu").T.contiguous()
+        wide = Expansion(owners, levels, matrix.new_full((len(pairs),), torch.nan))(matrix)
+        mean = wide.nanmean(0).nan_to_num()
+        deviation = (wide - mean).square_().nanmean(0).sqrt().nan_to_num()
+        varies = (levels < 0) & (deviation > 1e-6 * mean.abs())
+        scale = torch.where(varies, deviation, 1).float()
+        return cls(columns, Expansion(owners, levels, mean.float()), mean.float(), scale)
+
+    @staticmethod
+    def columns_of(rows: Any) -> gw.Columns:
+        """Read a frame's columns, or name an array's `x0`, `x1`, ..."""
+        if hasattr(rows, "columns"):
+            return gw.Columns.of(rows)
+        if len(shape := np.shape(rows)) != 2:
+            raise gw.DataError(f"Expected a table of rows and columns, but x has shape {shape}.")
+        return gw.Columns(tuple(f"x{i}" for i in range(shape[1])))
+
+    @property
+    def width(self) -> int:
+        """The number of outputs."""
+        return len(self.mean)
+
+    def hints(self, name: str) -> gw.Hints:
+        """Give the hints of a model that holds this encoder as the layer `name`."""
+        owners = tuple(self.expand.owners.tolist())
+        return gw.Hints(embedding=f"{name}.expand", owners=owners, baseline=torch.nan)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map (N, columns) in the original units to (N, width) standardised numbers."""
+        if x.shape[1:] != (len(self.columns.names),):
+            raise gw.DataError(
+                f"The model takes {len(self.columns.names)} columns, but x has shape {(*x.shape,)}."
+            )
+        standard: Tensor = (self.expand(x) - self.mean) / self.scale
+        return standard
+
+
+def read(rows: Any, columns: gw.Columns) -> Tensor:
+    """Give a frame or array as the (N, columns) matrix, on the CPU."""
+    if hasattr(rows, "columns"):
+        return columns.encode(rows)
+    matrix = torch.as_tensor(rows if isinstance(rows, Tensor) else np.asarray(rows), device="cpu")
+    return matrix if matrix.is_floating_point() else matrix.double()

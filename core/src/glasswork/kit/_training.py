@@ -1,0 +1,164 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+import glasswork as gw
+
+B = TypeVar("B")
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's generators for the CPU and `device` inside the block, and restore them after."""
+    cards = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(cards):
+        torch.default_generator.manual_seed(seed)
+        for card in cards:
+            with torch.cuda.device(card):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+def minibatches(rows: int, size: int, device: torch.device) -> Callable[[], Iterable[Tensor]]:
+    """Make the `batches` of `train`: shuffled row numbers, in near-equal parts of up to `size`."""
+    parts = math.ceil(rows / size)
+    return lambda: torch.randperm(rows, device="cpu").to(device).tensor_split(parts)
+
+
+@gw.saveable("glasswork.history")
+@attrs.frozen
+class History:
+    """The mean training loss and the validation loss of each epoch, and the epoch that was kept."""
+
+    training: tuple[float, ...]
+    validation: tuple[float, ...]
+    best: int
+
+
+def train(
+    module: nn.Module,
+    loss: Callable[[B], Tensor],
+    batches: Callable[[], Iterable[B]],
+    *,
+    epochs: int,
+    seed: int,
+    validate: Callable[[], Tensor | float] | None = None,
+    patience: int = 10,
+    learning_rate: float = 1e-3,
+    weight_decay: float = 0.0,
+    schedule: Callable[[int], float] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    clip: float | None = None,
+    after_step: Callable[[], None] | None = None,
+    train_mode: bool = True,
+    label: str = "training",
+) -> History:
+    """Train the parameters of `module` that require gradients, and leave it in eval mode.
+
+    A frozen part stays in eval mode throughout, so its dropout is off and its statistics are fixed.
+
+    Args:
+        module: What is trained.
+        loss: Gives the loss of one batch.
+        batches: Called once an epoch.
+        epochs: The most epochs.
+        seed: Seeds every draw from torch's generators, which are restored afterwards.
+        validate: Gives a held-out loss, in eval mode without gradients. With it, training stops
+            early and the best epoch's weights are kept. The starting weights count as epoch 0.
+        patience: The epochs without improvement after which to stop.
+        learning_rate: Of AdamW.
+        weight_decay: Of AdamW.
+        schedule: Maps the epoch, from 0, to a factor for the learning rate.
+        optimizer: Used in place of AdamW.
+        clip: The largest norm of the gradient.
+        after_step: Runs without gradients after each step, for a projection or a proximal step.
+        train_mode: Whether dropout and batch statistics are on for the parts that train.
+        label: For the progress bar and errors.
+
+    Raises:
+        TrainingError: If a loss is not finite.
+    """
+    parameters = [p for p in module.parameters() if p.requires_grad]
+    if not parameters:
+        raise gw.ModelError(f"Nothing to train in {label}: no parameter requires gradients.")
+    optimizer = optimizer or torch.optim.AdamW(
+        parameters, learning_rate, weight_decay=weight_decay, fused=True
+    )
+    rates = [group["lr"] for group in optimizer.param_groups]
+    losses, best = list[float](), _Best(module, validate)
+    with seeded(seed, parameters[0].device), gw.progress(label, epochs) as advance:
+        best.update()
+        for epoch in range(epochs):
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * (schedule(epoch) if schedule else 1)
+            _set_mode(module, train_mode)
+            steps = []
+            for batch in batches():
+                optimizer.zero_grad()
+                with torch.enable_grad():
+                    value = loss(batch)
+                    torch.autograd.backward(value, inputs=parameters)
+                if clip is not None:
+                    nn.utils.clip_grad_norm_(parameters, clip)
+                optimizer.step()
+                if after_step is not None:
+                    with torch.no_grad():
+                        after_step()
+                steps.append(value.detach())
+            losses.append(float(torch.stack(steps).mean()))  # The epoch's only wait for a GPU.
+            best.update()
+            if not all(map(math.isfinite, (losses[-1], *best.losses[1:][-1:]))):
+                raise gw.TrainingError(
+                    f"The loss of {label} was not finite in epoch {epoch + 1}. Look for infinite "
+                    "or huge values in the data, or lower the learning rate."
+                )
+            advance(1)
+            if validate is not None and epoch + 1 - best.epoch >= patience:
+                break
+    best.restore()
+    module.eval().zero_grad()
+    return History(tuple(losses), tuple(best.losses[1:]), best.epoch if validate else len(losses))
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    weights = [p.requires_grad for p in module.parameters()]
+    if not training or (weights and not any(weights)):
+        module.eval()
+        return
+    module.training = True
+    for child in module.children():
+        _set_mode(child, True)
+
+
+@attrs.define
+class _Best:
+    """The weights with the lowest held-out loss so far."""
+
+    module: nn.Module
+    validate: Callable[[], Tensor | float] | None
+    losses: list[float] = attrs.Factory(list)
+    epoch: int = 0
+    state: list[tuple[Tensor, Any]] = attrs.Factory(list)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        if self.validate is None:
+            return
+        self.module.eval()
+        self.losses.append(float(self.validate()))
+        if not self.losses[-1] >= self.losses[self.epoch] or not self.state:
+            trained = [p for p in self.module.parameters() if p.requires_grad]
+            self.state = [(t, t.clone()) for t in (*trained, *self.module.buffers())]
+            self.epoch = len(self.losses) - 1
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for tensor, kept in self.state:
+            tensor.copy_(kept)

@@ -1,0 +1,39 @@
+"""Timing and tables for the benchmarks."""
+
+import os
+import platform
+import statistics
+import time
+
+import torch
+
+
+def timed(function, repeats=3, warm=True):
+    """Give the median seconds of a call, and its last result."""
+    if warm:
+        function()
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        result = function()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds), result
+
+
+def machine():
+    """Describe what the figures were measured on."""
+    card = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    return (
+        f"{platform.machine()}, {torch.get_num_threads()} of {os.cpu_count()} cores{card}, "
+        f"Python {platform.python_version()}, torch {torch.__version__}"
+    )
+
+
+def table(header, rows):
+    """Print a Markdown table."""
+    for row in (header, ["---"] * len(header), *rows):
+        cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
+        print("|", " | ".join(cells), "|", flush=True)
+    print()

@@ -1,0 +1,28 @@
+"""The Python blocks of each page run, in order, as one program."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import glasswork as gw
+from tests import pretrained
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))]
+PAGES = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_code_blocks_run(page, tmp_path, monkeypatch):
+    code = "\n".join(BLOCK.findall(page.read_text("utf-8")))
+    if "pretrained" in code:
+        pretrained.hugging_face(pretrained.SENTIMENT)  # Skips the page without a network.
+    monkeypatch.chdir(tmp_path)
+    before = {method.plugin for method in gw.methods()}
+    try:
+        exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+    finally:
+        for plugin in {method.plugin for method in gw.methods()} - before:
+            gw.unregister(plugin)
