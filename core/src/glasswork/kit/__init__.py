@@ -1,7 +1,35 @@
-"""What plugins share: a training loop, table encoding, and the result of an attribution."""
+"""What plugins share: training, the coding of tables and labels, backbones, scores and results."""
 
 from glasswork.kit._attribution import Attribution
+from glasswork.kit._concept_model import ConceptModel, Histograms, Intervener
+from glasswork.kit._concepts import Concepts
+from glasswork.kit._features import Features, channel_axis, pool, token_mask
+from glasswork.kit._labels import Label
+from glasswork.kit._scores import concept_scores, ranking, score
+from glasswork.kit._synthetic import correlated_normal, random_mlp, random_spd
 from glasswork.kit._table import TableEncoder
 from glasswork.kit._training import History, minibatches, seeded, train
 
-__all__ = ["Attribution", "History", "TableEncoder", "minibatches", "seeded", "train"]
+__all__ = [
+    "Attribution",
+    "ConceptModel",
+    "Concepts",
+    "Features",
+    "Histograms",
+    "History",
+    "Intervener",
+    "Label",
+    "TableEncoder",
+    "channel_axis",
+    "concept_scores",
+    "correlated_normal",
+    "minibatches",
+    "pool",
+    "random_mlp",
+    "random_spd",
+    "ranking",
+    "score",
+    "seeded",
+    "token_mask",
+    "train",
+]
