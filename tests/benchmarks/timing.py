@@ -8,17 +8,23 @@ import time
 import torch
 
 
+def clock():
+    """Read processor time on one thread, which other programs do not disturb, or else wall time."""
+    alone = torch.get_num_threads() == 1 and not torch.cuda.is_available()
+    return time.process_time() if alone else time.perf_counter()
+
+
 def timed(function, repeats=3, warm=True):
     """Give the median seconds of a call, and its last result."""
     if warm:
         function()
     seconds = []
     for _ in range(repeats):
-        started = time.perf_counter()
+        started = clock()
         result = function()
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
+        seconds.append(clock() - started)
     return statistics.median(seconds), result
 
 

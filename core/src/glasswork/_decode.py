@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from glasswork._encode import outline, tensors_of
+from glasswork._encode import FROM_BASE, outline, tensors_of
 from glasswork._errors import FileError, listing
 from glasswork._isolate import BOOKKEEPING, duplicate
 from glasswork._model import Model
 from glasswork._registry import registry
-from glasswork._saveable import CLASSES
+from glasswork._saveable import CLASSES, NAMES
 
 
 class Decoder:
@@ -56,23 +56,29 @@ class Decoder:
             case "object" if not issubclass(made := _class(node["class"]), nn.Module):
                 return made(**{name: self.decode(part) for name, part in node["fields"].items()})
             case "from base":
-                return self._from_base(node["field"])
+                return self._from_base(node["field"], node["output"])
             case "same module":
                 return self._modules[node["number"]]
             case "module" | "weights" as kind:
                 module = self._module(node) if kind == "module" else self._weights(node)
                 self._modules[node["number"]] = module
+                for layer, hook in self.decode(node["hooks"]):
+                    _owner(module, layer).register_forward_hook(hook)
                 return module.eval()
         raise ValueError(f"unknown entry {node['is']!r}")
 
-    def _from_base(self, field: str) -> Any:
-        for base in self.bases if field in ("outputs", "call", "reader", "transform") else ():
-            value = getattr(base, field)
-            if value and (field != "outputs" or any(callable(o.select) for o in value.values())):
-                return value
-        argument = "outputs" if field == "outputs" else "preprocess"
+    def _from_base(self, field: str, output: str | None) -> Any:
+        for base in self.bases if field in FROM_BASE else ():
+            if field == "select":
+                code = {name: o.select for name, o in base.outputs.items() if callable(o.select)}
+                found = code.get(output or "") or (len(code) == 1 and next(iter(code.values())))
+            else:
+                found = getattr(base, field)
+            if found:
+                return found
+        argument = "outputs" if field == "select" else "preprocess"
         raise FileError(
-            f"The model's {field} is code, which files do not hold. Wrap the module as before "
+            f"The model's {argument}= is code, which files do not hold. Wrap the module as before "
             f"and pass it: gw.load(path, base=gw.wrap(module, {argument}=...))."
         )
 
@@ -110,6 +116,9 @@ class Decoder:
                 continue
             self._taken.add(id(part))
             module = duplicate(part, lambda tensor: tensor)
+            for hooks in (layer._forward_hooks for layer in module.modules()):
+                for key in [key for key, hook in hooks.items() if type(hook) in NAMES]:
+                    del hooks[key]  # The base's edits are not the file's.
             for name in saved.keys() & tensors_of(module).keys():
                 owner, _, leaf = name.rpartition(".")
                 setattr(_owner(module, owner), leaf, saved[name])

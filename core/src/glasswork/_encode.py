@@ -2,7 +2,7 @@
 
 import datetime as dt
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -14,6 +14,7 @@ from glasswork._columns import is_frame
 from glasswork._errors import FileError
 from glasswork._isolate import BOOKKEEPING, bare
 from glasswork._model import Model
+from glasswork._outputs import Output
 from glasswork._saveable import NAMES
 
 
@@ -51,6 +52,7 @@ class Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._seen: dict[int, tuple[int, object]] = {}
+        self._output_names: dict[int, str] = {}
 
     def encode(self, value: Any) -> Any:
         """Encode anything but code."""
@@ -78,7 +80,7 @@ class Encoder:
     def _scientific(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             if value.dtype.kind in "mM":
-                items = self.encode(value.astype(np.int64))
+                items = self._tensor(torch.from_numpy(value.astype(np.int64)))
             elif value.dtype.kind in "biuf":
                 items = self._tensor(torch.from_numpy(value.copy()))
             else:
@@ -118,6 +120,8 @@ class Encoder:
 
     def _object(self, value: Any) -> dict[str, Any]:
         fields = {}
+        if isinstance(value, Model):
+            self._output_names |= {id(o.select): name for name, o in value.outputs.items()}
         for field in attrs.fields(type(value)):
             if not field.init or not hasattr(
                 type(value) if field.name[0] == "_" else value, field.alias
@@ -127,11 +131,17 @@ class Encoder:
             try:
                 fields[field.alias] = self.encode(getattr(value, field.alias))
             except _CodeError:
-                if not isinstance(value, Model) or field.alias not in _FROM_BASE:
+                if not isinstance(value, Model | Output) or field.alias not in FROM_BASE:
                     raise
                 self._rewind(before)
-                fields[field.alias] = {"is": "from base", "field": field.alias}
+                name = self._output_names.get(id(getattr(value, field.alias)))
+                fields[field.alias] = {"is": "from base", "field": field.alias, "output": name}
         return {"is": "object", "class": NAMES[type(value)], "fields": fields}
+
+    def _hooks(self, layers: Iterable[tuple[str, nn.Module]]) -> Any:
+        """Encode the forward hooks that plugins set. Users' own come with their code."""
+        hooks = [[name, hook] for name, layer in layers for hook in layer._forward_hooks.values()]
+        return self.encode([pair for pair in hooks if type(pair[1]) in NAMES])
 
     def _mark(self) -> tuple[int, int]:
         return len(self.tensors), len(self._seen)
@@ -145,9 +155,11 @@ class Encoder:
         if id(module) in self._seen:
             return {"is": "same module", "number": self._seen[id(module)][0]}
         cls, number = type(module), len(self._seen)
+        cls = nn.Linear if cls is nn.modules.linear.NonDynamicallyQuantizableLinear else cls
         self._seen[id(module)] = (number, module)
         before = self._mark()
-        hooked = bool(module._forward_hooks or module._forward_pre_hooks)
+        own = module._forward_hooks.values()
+        hooked = module._forward_pre_hooks or any(type(hook) not in NAMES for hook in own)
         if cls in NAMES or (getattr(nn, cls.__name__, None) is cls and not hooked):
             state = {k: v for k, v in vars(module).items() if k not in _NOT_SAVED}
             members = {**module._parameters, **module._buffers, **module._modules}
@@ -159,6 +171,7 @@ class Encoder:
                     "attributes": {name: self.encode(value) for name, value in state.items()},
                     "members": [[name, self.encode(value)] for name, value in members.items()],
                     "buffers": list(module._buffers),
+                    "hooks": self._hooks([("", module)]),
                     "transient": sorted(module._non_persistent_buffers_set),
                 }
             except _CodeError:
@@ -170,9 +183,10 @@ class Encoder:
             "number": number,
             "class": cls.__name__,
             "outline": outline(module),
+            "hooks": self._hooks(module.named_modules()),
             "tensors": {name: self._tensor(t) for name, t in tensors_of(module).items()},
         }
 
 
-_FROM_BASE = ("outputs", "call", "reader", "transform")
+FROM_BASE = ("select", "call", "reader", "transform")
 _NOT_SAVED = {*BOOKKEEPING, "_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}

@@ -98,7 +98,7 @@ class _Copier:
                 state[name] = OrderedDict(self._point(hooks)) if hooks else OrderedDict()
             if isinstance(twin, nn.RNNBase):
                 state["_flat_weights"] = [getattr(twin, n, None) for n in twin._flat_weights_names]
-                state["_flat_weight_refs"] = []
+                state["_flat_weight_refs"] = [None] * len(twin._flat_weights_names)
             elif "forward" in state or not type(twin).__module__.startswith("torch.nn.modules"):
                 for name, value in state.items():
                     if type(value) not in _SIMPLE and name not in BOOKKEEPING:

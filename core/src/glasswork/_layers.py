@@ -2,9 +2,9 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 import torch
@@ -17,6 +17,8 @@ from glasswork._errors import LayerError, unknown
 if TYPE_CHECKING:
     import networkx as nx
 
+R = TypeVar("R")
+T = TypeVar("T")
 Proceed = Callable[[], Any]
 Handler = Callable[[str, Proceed, Any], Any]
 
@@ -40,6 +42,20 @@ def locate(module: nn.Module, address: str) -> tuple[str, int | None]:
         raise LayerError(f"{address!r} must end in the number of a call, as in '{name}#0'.")
     first = next(key for key, layer in known.items() if layer is known[name])
     return first, int(call) if numbered else None
+
+
+def check_calls(address: str, wanted: int | None, calls: int) -> None:
+    """Refuse an address that matched no call of a finished pass, or several."""
+    if calls <= (wanted or 0):
+        raise LayerError(
+            f"Layer {address!r} did not run: the pass called it {calls} times. Layers of "
+            "TorchScript, and those used only for their weights, cannot be addressed."
+        )
+    if wanted is None and calls > 1:
+        raise LayerError(
+            f"Layer {address!r} runs {calls} times in one pass. Choose a call, from "
+            f"'{address}#0' to '{address}#{calls - 1}'."
+        )
 
 
 @contextmanager
@@ -127,6 +143,33 @@ def activation(output: Any) -> int | None:
     """Find a layer's activation among the tensors that it returned: the first with real numbers."""
     found = (i for i, t in enumerate(tree.leaves(output)) if t.is_floating_point() and t.ndim)
     return next(found, None)
+
+
+def tap(
+    module: nn.Module,
+    run: Callable[[], R],
+    addresses: Sequence[str],
+    keep: Callable[[str, Tensor], T],
+) -> tuple[R, dict[str, T]]:
+    """Run a pass, and hand the activations at these addresses to `keep` as they are made."""
+    places = {address: locate(module, address) for address in addresses}
+    counts, kept = Counter[str](), {}
+
+    def handler(name: str, proceed: Proceed, _: Any) -> Any:
+        call, output = counts[name], proceed()
+        counts[name] += 1
+        for address, (wanted, number) in places.items():
+            if (wanted, number or 0) == (name, call) and (at := activation(output)) is not None:
+                kept[address] = keep(address, tree.leaves(output)[at])
+        return output
+
+    with intercept({name: module.get_submodule(name) for name, _ in places.values()}, handler):
+        outputs = run()
+    for address, (name, number) in places.items():
+        check_calls(address, number, counts[name])
+        if address not in kept:
+            raise LayerError(f"Layer {address!r} returns no tensor of real numbers.")
+    return outputs, kept
 
 
 @attrs.frozen

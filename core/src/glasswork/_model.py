@@ -1,7 +1,7 @@
 """The one thing that every method takes."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeVar, runtime_checkable
 
 import attrs
@@ -219,10 +219,29 @@ class Model:
         observed.largest[key] = max(watcher.largest, inputs) // rows
         return returned, value
 
+    def tap(
+        self,
+        x: Any,
+        layers: Sequence[str],
+        keep: Callable[[str, Tensor], T],
+        module: nn.Module | None = None,
+    ) -> tuple[dict[str, Tensor], dict[str, T]]:
+        """Run one pass on prepared rows. Give every output, and `keep(layer, activation)` by layer.
+
+        `keep` sees the tensor as the layer made it, and must copy what it keeps. Inside a `call`,
+        pass the `module` that it was given, which is then run as it is.
+        """
+        route = Route(None, self.call, self.outputs)
+        if module is None:
+            view = self.isolated()
+            module, x = view.module, tree.apply(Tensor.clone, x)
+            route = attrs.evolve(route, transform=view.transform)
+        return _layers.tap(module, lambda: route(module, x), layers, keep)
+
     def in_batches(self, function: Callable[[slice], T], count: int, like: Any) -> Iterator[T]:
         """Yield `function(rows)` for slices of `range(count)`, as many rows as suit one pass.
 
-        `function` builds the inputs for its rows, shaped as the rows of `like`, and calls `forward`.
+        `function` builds inputs for its rows, shaped as the rows of `like`, and calls `forward`.
         If the model refuses them or runs out of memory, it is called again with fewer.
         """
         return self._observed.in_batches(function, count, like, self.batch_size)

@@ -39,7 +39,8 @@ class Output:
 
     Attributes:
         select: Its key, field or position in what the module returns, or a function of that; of a
-            tuple of keys, the first that exists. By default the only tensor, the one called `logits`, or the first of a tuple.
+            tuple of keys, the first that exists. By default the only tensor,
+            the one called `logits`, or the first of a tuple.
         kind: What the numbers are. None leaves it to be read from the last operation.
         multilabel: Whether each class has a probability of its own.
         classes: The names along the last axis. A model with one logit has two.
@@ -51,8 +52,8 @@ class Output:
     classes: tuple[str, ...] | None = attrs.field(default=None, converter=_classes)
 
     def read(self, returned: Any, rows: int) -> Tensor:
-        """Pick this output from what the module returned for `rows` rows."""
-        value = self._pick(returned)
+        """Give this output as a tensor of `rows` rows."""
+        value = self.pick(returned)
         if isinstance(value, np.ndarray):
             value = torch.from_numpy(value.copy())
         if not isinstance(value, Tensor):
@@ -69,7 +70,8 @@ class Output:
             )
         return value
 
-    def _pick(self, returned: Any) -> Any:
+    def pick(self, returned: Any) -> Any:
+        """Find this output in what the module returned, without checking it."""
         if callable(self.select):
             return self.select(returned)
         if self.select is None and isinstance(returned, Tensor | np.ndarray):

@@ -77,7 +77,7 @@ class _Step:
 class Pipeline:
     """A graph of steps. Each builder returns a longer Pipeline and leaves this one as it is.
 
-    A step works on the model given to `run`, or on that of the fit or edit step that `model=` names.
+    A step works on the model given to `run`, or on the fit or edit step that `model=` names.
     """
 
     _steps: Mapping[str, _Step] = attrs.Factory(dict)

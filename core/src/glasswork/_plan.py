@@ -1,8 +1,8 @@
 """Finding out what crosses a cut, so that the layers before it can be skipped.
 
-The head runs the model's own `forward`. Each outermost layer that finished before the cut is skipped
-and answers with its recorded output, or with a placeholder if nothing after the cut needs it. Two
-small passes find out which is which, and where each tensor keeps its rows.
+The head runs the model's own `forward`. Each outermost layer that finished before the cut is
+skipped, and answers with its recorded output, or with a placeholder if nothing after the cut needs
+it. Two small passes find out which is which, and where each tensor keeps its rows.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from glasswork import tree
 from glasswork._errors import LayerError
 from glasswork._forward import Route
-from glasswork._layers import Flow, Handler, Proceed, activation, intercept, locate
+from glasswork._layers import Flow, Handler, Proceed, activation, check_calls, intercept, locate
 
 PROBE_ROWS = [1, 0, 1]
 
@@ -161,16 +161,7 @@ class Cut:
         layers = {name: self.module.get_submodule(name) for name in {*watched, self.name}}
         with intercept(layers, handler):
             outputs = self.route(self.module, x)
-        if not passed:
-            raise LayerError(
-                f"Layer {self.address!r} did not run: the pass called it {calls} times. Layers of "
-                "TorchScript, and those used only for their weights, cannot be addressed."
-            )
-        if self.call is None and calls > 1:
-            raise LayerError(
-                f"Layer {self.address!r} runs {calls} times in one pass. Choose a call, from "
-                f"'{self.address}#0' to '{self.address}#{calls - 1}'."
-            )
+        check_calls(self.address, self.call, calls)
         return outputs
 
 
@@ -239,7 +230,7 @@ def derive(cut: Cut, x: Any, two: Probe, three: Probe) -> Plan:
     if value is None or ((value.fold > 1 or two.reorders) and not value.aligned(small, large)):
         raise LayerError(
             f"The activation of layer {cut.address!r} cannot be divided among the rows: it has "
-            f"shape {tuple(small.shape)} for two rows, or is in another order. Choose another layer."
+            f"shape {tuple(small.shape)} for two rows, or is in another order. Choose another."
         )
     plain = Plan(cut.address, frozenset(cut.route.outputs), position, value)
     if two.names != three.names or two.reorders or two.names[-1] != cut.name:

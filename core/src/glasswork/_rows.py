@@ -72,7 +72,7 @@ def collate(items: list[Any]) -> Any:
 
 
 class Stream:
-    """A Dataset or DataLoader. Where its rows can be addressed, they come in the dataset's order."""
+    """A Dataset or DataLoader. Rows that can be addressed come in the dataset's order."""
 
     def __init__(self, loader: "torchdata.DataLoader[Any]", indices: NDArray[Any] | None) -> None:
         self.loader, self.indices = loader, indices

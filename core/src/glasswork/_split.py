@@ -133,14 +133,15 @@ def _record(cut: Cut, plan: Plan, x: Any) -> State:
         if plan.steps is not None and _next(steps, cut.name) is not plan.steps[-1]:
             raise Diverged
         outputs.append(proceed())
-        raise _Reached
+        raise _Reached(cut)
 
     try:
         cut.run(_fresh(x), [step.name for step in plan.steps or ()], before, at_cut)
     except Diverged:
         return _record(cut, plan.plain(), x)
-    except _Reached:
-        pass
+    except _Reached as reached:
+        if reached.args[0] is not cut:  # This body has itself been split.
+            raise
     return _assemble(plan, outputs, x)
 
 

@@ -21,7 +21,7 @@ class ConformanceError(AssertionError):
 
 
 def assert_same(one: Any, other: Any, tolerance: float = 0.0, where: str = "result") -> None:
-    """Compare two results or values in depth. `tolerance` is relative to an array's largest entry."""
+    """Compare two results in depth. `tolerance` is relative to an array's largest entry."""
     if isinstance(one, nn.Module):
         one, other = one.state_dict(), other.state_dict()
     elif hasattr(one, "iloc"):

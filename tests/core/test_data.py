@@ -1,0 +1,103 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+
+import glasswork as gw
+
+DATASET = TensorDataset(torch.arange(20.0)[:, None], torch.arange(20) % 2, torch.arange(20) // 4)
+FIELDS = ("x", "y", "subject")
+
+
+class Counting(IterableDataset):
+    def __iter__(self):
+        return ((torch.tensor([float(i)]), i % 2) for i in range(10))
+
+
+@given(
+    st.lists(st.integers(0, 9), min_size=2).filter(lambda s: len(set(s)) > 1),
+    st.floats(0, 1),
+    st.integers(0, 99),
+)
+def test_hold_out_partitions_rows_and_keeps_subjects_together(subjects, fraction, seed):
+    data = gw.Data(np.arange(len(subjects)), subject=[f"patient {s}" for s in subjects])
+    train, held = data.hold_out(fraction, seed=seed)
+    assert sorted([*train.x, *held.x]) == list(range(len(subjects)))
+    assert not set(train.subject) & set(held.subject)
+    assert held.ids.tolist() == held.x.tolist()
+
+
+@given(st.integers(1, 30), st.integers(1, 12))
+def test_batches_cover_the_rows_in_order(rows, size):
+    frame = pd.DataFrame({"a": range(rows)}, index=[f"r{i}" for i in range(rows)])
+    batches = list(gw.Data(frame, y=list(range(rows))).batches(size))
+    assert [i for batch in batches for i in batch.ids] == list(frame.index)
+    assert all(b.part_of(list(range(rows)), "target") == b.y and len(b) <= size for b in batches)
+
+
+def test_hold_out_stratifies_and_prefers_given_rows():
+    y = np.array([1] * 10 + [0] * 90)
+    assert gw.Data(y, y=y).hold_out(0.2, stratify=y)[1].y.sum() == 2
+    given = gw.Data(np.zeros(3))
+    assert gw.Data(y, validation=given).hold_out()[1] is given
+
+
+def test_a_loader_gives_only_its_own_rows_with_their_ids():
+    loader = DataLoader(DATASET, 3, sampler=SubsetRandomSampler([17, 2, 9, 3, 16]))
+    data = gw.Data(loader, fields=FIELDS)
+    assert data.get("ids").tolist() == [2, 3, 9, 16, 17]
+    train, held = data.hold_out(0.4)
+    assert sorted([*train.get("ids"), *held.get("ids")]) == [2, 3, 9, 16, 17]
+    assert not set(train.get("subject").tolist()) & set(held.get("subject").tolist())
+
+
+def test_a_loader_that_can_only_be_read_through():
+    data = gw.Data(DataLoader(Counting(), 4))
+    assert (data.size, len(data), data.get("y").sum()) == (None, 10, 5)
+    with pytest.raises(gw.DataError, match="validation="):
+        data.hold_out()
+
+
+def test_dict_items_are_named_by_their_keys():
+    items = [{"input_ids": torch.tensor([i]), "labels": i} for i in range(4)]
+    batch = next(gw.Data(DataLoader(items, 4)).batches(4))
+    assert (list(batch.x), batch.y.tolist()) == (["input_ids"], [0, 1, 2, 3])
+
+
+def test_arrays_may_stand_beside_a_dataset():
+    data = gw.Data(DATASET, fields=("x", None, None), time=np.arange(20)).take([5, 1])
+    assert all(batch.x.item() == batch.time.item() for batch in data.batches(1))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: gw.Data(np.zeros(3), y=[1, 2]), "3 rows, but y has 2"),
+        (lambda: gw.Data(DataLoader(DATASET), y=np.zeros(20)), "may shuffle"),
+        (lambda: gw.Data(DATASET, fields=("x", "subjct")), "Did you mean 'subject'"),
+        (lambda: next(gw.Data(DATASET).batches(2)), "3 items a row"),
+        (lambda: gw.Data({"a": np.zeros(2), "b": np.zeros(3)}), "differ"),
+        (lambda: gw.Data(np.zeros(3)).get("event"), "event="),
+        (lambda: gw.Data(pd.DataFrame({"a": [1, 2]}), y=pd.Series([0, 1], [1, 0])), "order"),
+    ],
+)
+def test_mistakes_are_named(make, message):
+    with pytest.raises(gw.DataError, match=message):
+        make()
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["a", "$b$", None]), st.integers(-9, 9) | st.none()), min_size=1
+    )
+)
+def test_columns_round_trip(rows):
+    frame = pd.DataFrame(rows, columns=["level", "number"])
+    columns = gw.Columns.of(frame)
+    back = columns.decode(columns.encode(frame))
+    assert back.astype(object).where(back.notna(), None).to_numpy().tolist() == [
+        list(r) for r in rows
+    ]
