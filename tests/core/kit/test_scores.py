@@ -32,3 +32,11 @@ def test_scores_of_each_kind():
     found = score(Label.of(p[:, 0]), p[:, 1], p[:, 0])
     assert found["r2"] == pytest.approx(metrics.r2_score(p[:, 0], p[:, 1]))
     assert found["rows"] == 60
+
+
+def test_weighted_ranking_agrees_with_scikit_learn():
+    scores, truth, weights = torch.randn(40).round(), torch.arange(40) % 2, torch.rand(40) / 9
+    auroc, aupr = ranking(scores, truth, weights)
+    assert auroc == pytest.approx(metrics.roc_auc_score(truth, scores, sample_weight=weights))
+    wanted = metrics.average_precision_score(truth, scores, sample_weight=weights)
+    assert aupr == pytest.approx(wanted)

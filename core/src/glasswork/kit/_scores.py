@@ -12,22 +12,24 @@ from glasswork.kit._labels import Label
 SCORES = ("auroc", "aupr", "brier", "rmse", "r2")
 
 
-def ranking(scores: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+def ranking(scores: Tensor, truth: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Give AUROC and average precision along the last axis, for any leading axes at once.
 
-    `truth` is 0, 1 or NaN for a row to skip. Both are NaN unless both classes occur.
+    `truth` is 0, 1 or NaN for a row to skip. Both are NaN unless both classes occur. They are
+    differentiable in the rows' `weights`.
     """
     scores, truth = torch.broadcast_tensors(scores.detach(), truth.to(scores.device))
     ordered, order = scores.contiguous().sort(-1)
     truth = truth.gather(-1, order)
     left, right = (torch.searchsorted(ordered, ordered, right=side) for side in (False, True))
-    hits = (truth == 1).double()
-    ones, zeros = (F.pad(side.cumsum(-1), (1, 0)) for side in (hits, (truth == 0).double()))
+    mass = 1.0 if weights is None else weights.expand_as(scores).gather(-1, order)
+    hits, misses = ((truth == side).double() * mass for side in (1, 0))
+    ones, zeros = (F.pad(side.cumsum(-1), (1, 0)) for side in (hits, misses))
     below = zeros.gather(-1, left)
     pairs = ones[..., -1] * zeros[..., -1]
     auroc = (hits * (below + zeros.gather(-1, right))).sum(-1) / (2 * pairs)
     found = ones[..., -1:] - ones.gather(-1, left)
-    precision = found / (found + zeros[..., -1:] - below).clamp(min=1)
+    precision = found / (found + zeros[..., -1:] - below).clamp(min=1e-12)
     return auroc, torch.where(pairs > 0, (hits * precision).sum(-1) / ones[..., -1], torch.nan)
 
 
