@@ -104,14 +104,10 @@ class Features(nn.Module):
         """Copy a backbone, and find its features' shape on the first row of `x`.
 
         Without `layer`, the features are the input of a classifier's last linear layer, or else the
-        model's output. With `tune` the weights require gradients, except in BatchNorm layers that
-        were trained before, which keep their statistics.
+        model's output. The copy is frozen unless `tune` is set.
         """
         model = gw.wrap(backbone).copy(device)
-        model.module.float().requires_grad_(tune)
-        for part in model.module.modules():
-            if isinstance(mean := getattr(part, "running_mean", None), Tensor) and mean.any():
-                part.requires_grad_(False)
+        model.module.float().requires_grad_(False)
         self, row = cls(model, layer), model.prepare(next(gw.Data.of(x).batches(1)).x)
         ran: list[tuple[str, Any]] = []
 
@@ -143,7 +139,16 @@ class Features(nn.Module):
                 raise gw.LayerError(f"Layer {layer!r} runs several times. Say which: '{layer}#0'.")
         self.channels = channel_axis(value, [layers[name] for name, _ in ran])
         self.width = pool(value, self.channels).shape[1]
+        if tune:
+            self.tune()
         return self.eval()
+
+    def tune(self) -> None:
+        """Unfreeze the weights, except in BatchNorm layers that were trained before."""
+        self.backbone.requires_grad_(True)
+        for part in self.backbone.modules():
+            if isinstance(mean := getattr(part, "running_mean", None), Tensor) and mean.any():
+                part.requires_grad_(False)
 
     def activation(self, x: Any) -> Tensor:
         """Give the tensor at the cut, before pooling."""

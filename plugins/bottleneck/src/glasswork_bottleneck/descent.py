@@ -1,0 +1,87 @@
+"""Gradient descent that judges and keeps a moving average of the weights."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from glasswork import kit
+
+B = TypeVar("B")
+
+_LEAST_GAIN = 1e-3
+
+
+class _Averaged(nn.Module):
+    """Holds modules and the average of their weights. As buffers, the best averages are kept."""
+
+    def __init__(self, modules: Iterable[nn.Module], steps: int) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(modules)
+        self.weights = [p.data for p in self.parts.parameters() if p.requires_grad]
+        self.averages = [weight.clone() for weight in self.weights]
+        for number, average in enumerate(self.averages):
+            self.register_buffer(f"average{number}", average)
+        self.steps, self.taken = steps, 0
+
+    def update(self) -> None:
+        self.taken += 1
+        share = max(1 / self.steps, min(3 / self.taken, 1))
+        for average, weight in zip(self.averages, self.weights, strict=True):
+            average.lerp_(weight, share)
+
+    def swap(self) -> None:
+        for average, weight in zip(self.averages, self.weights, strict=True):
+            kept = weight.clone()
+            weight.copy_(average)
+            average.copy_(kept)
+
+
+def descend(
+    groups: list[tuple[nn.Module, float, float]],
+    loss: Callable[[B], Tensor],
+    batches: Callable[[], Iterable[B]],
+    validate: Callable[[], Tensor],
+    steps: int,
+    **options: Any,
+) -> kit.History:
+    """Train until the held-out loss of the averaged weights stops falling, and keep the best.
+
+    Args:
+        groups: Each module that trains, with its learning rate and the decay of its matrices.
+        loss: Gives the loss of one batch.
+        batches: Called once an epoch.
+        validate: Gives the held-out loss.
+        steps: How many steps the average spans.
+        **options: For `kit.train`.
+    """
+    averaged = _Averaged((module for module, _, _ in groups), steps)
+    parameters = [
+        {"params": chosen, "lr": rate, "weight_decay": decay * matrices}
+        for module, rate, decay in groups
+        for matrices in (True, False)
+        if (
+            chosen := [
+                p for p in module.parameters() if p.requires_grad and (p.ndim > 1) == matrices
+            ]
+        )
+    ]
+
+    def held_out() -> Tensor:
+        averaged.swap()
+        value = validate()
+        averaged.swap()
+        return value
+
+    history = kit.train(
+        averaged,
+        loss,
+        batches,
+        validate=held_out,
+        optimizer=torch.optim.AdamW(parameters, fused=True),
+        after_step=averaged.update,
+        **options,
+    )
+    averaged.swap()
+    return history

@@ -1,0 +1,110 @@
+"""The class-weighted losses of Eqs. 5.4-5.6, and the calibration that follows them."""
+
+from typing import Self
+
+import attrs
+import torch
+from torch import Tensor
+
+from glasswork import kit
+from glasswork_bottleneck.network import Affine
+
+_SLOPE_DEVIATION, _SHIFT_DEVIATION = 0.5, 0.5
+
+
+@attrs.frozen(eq=False)
+class Objective:
+    """The weighted loss of the concepts, or of the target as a single concept.
+
+    Attributes:
+        coding: What is predicted.
+        values: (N, W) labels of all rows, NaN where missing.
+        weights: (N, K), with mean 1 over the labelled training rows, and 0 where missing.
+        offset: (W,) what the weights add to the best logits. The loss adds it, so that the
+            network itself need not, and its logits stay those of the real class frequencies.
+        mean: (W,) the mean label of the training rows.
+        prior: (W,) the same as raw outputs, smoothed.
+        varies: (W,) whether the column takes more than one value in the training rows.
+    """
+
+    coding: kit.Concepts
+    values: Tensor
+    weights: Tensor
+    offset: Tensor
+    mean: Tensor
+    prior: Tensor
+    varies: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        coding: kit.Concepts,
+        codes: Tensor,
+        train: Tensor,
+        balance: bool,
+        by_row: Tensor | None = None,
+    ) -> Self:
+        """Weigh (N, K) codes by their inverse counts in the rows `train`, times `by_row`."""
+        values, owners = coding.spread(codes), codes.new_tensor(coding.owners).long()
+        kinds = [coding.labels[owner].kind for owner in coding.owners]
+        binary, continuous = (
+            codes.new_tensor([kind == one for kind in kinds]).bool()
+            for one in ("binary", "continuous")
+        )
+        # How far each row counts towards a column's class, and towards a binary one's other class.
+        ones = values.nan_to_num() * ~continuous
+        zeros = (1 - values).nan_to_num() * binary
+        counts = [side[train].sum(0) for side in (ones, zeros)]
+        known = ~codes.isnan()
+        weights = known.float()
+        if balance:
+            inverse = ones / counts[0].clamp(min=1) + zeros / counts[1].clamp(min=1) + continuous
+            weights = torch.zeros_like(codes).index_add(1, owners, inverse) * known
+            weights = weights if by_row is None else weights * by_row
+            weights = weights * known[train].sum(0) / weights[train].sum(0).clamp(min=1e-12)
+        typical = [
+            torch.where(count > 0, (side * weights[:, owners])[train].sum(0) / count, 1).log()
+            for side, count in zip((ones, zeros), counts, strict=True)
+        ]
+        seen = values[train]
+        mean = seen.nanmean(0).nan_to_num()
+        odds = (counts[0] + 0.5) / torch.where(binary, counts[1] + 0.5, len(train))
+        prior = torch.where(continuous, coding.standardise(mean), odds.log())
+        varies = seen.nan_to_num(-torch.inf).amax(0) > seen.nan_to_num(torch.inf).amin(0)
+        return cls(coding, values, weights, (typical[0] - typical[1]) * varies, mean, prior, varies)
+
+    def loss(self, raw: Tensor, rows: Tensor) -> Tensor:
+        """Give the weighted loss of these rows: their mean, and the sum over the concepts."""
+        losses = self.coding.loss(raw + self.offset, self.values[rows])
+        return (losses * self.weights[rows]).sum() / len(rows)
+
+    def held_out(self, raw: Tensor, rows: Tensor) -> Tensor:
+        """Give the loss that decides when to stop."""
+        return self.loss(raw, rows)
+
+    def calibration(self, raw: Tensor, rows: Tensor) -> Affine:
+        """Fit Platt's scaling of held-out raw outputs, by their unweighted likelihood.
+
+        Each concept has a positive slope, and each column a shift. Normal priors hold both near
+        "no change" where there are few labels.
+        """
+        centre, values = raw.mean(0), self.values[rows]
+        owners = raw.new_tensor(self.coding.owners).long()
+        slope = raw.new_zeros(len(self.coding), requires_grad=True)
+        shift = raw.new_zeros(self.coding.width, requires_grad=True)
+        solver = torch.optim.LBFGS(
+            [slope, shift], max_iter=25, tolerance_change=1e-6, line_search_fn="strong_wolfe"
+        )
+
+        def posterior() -> Tensor:
+            solver.zero_grad()
+            scaled = (raw - centre) * slope.clamp(-8, 8).exp()[owners] + centre + shift
+            prior = (slope / _SLOPE_DEVIATION).square().sum() / 2
+            prior = prior + (shift / _SHIFT_DEVIATION).square().sum() / 2
+            total = (self.coding.loss(scaled, values).sum() + prior) / len(rows)
+            torch.autograd.backward(total)
+            return total.detach()
+
+        solver.step(posterior)  # type: ignore[no-untyped-call]
+        scale = slope.detach().clamp(-8, 8).exp()[owners]
+        return Affine(scale, centre * (1 - scale) + shift.detach())
