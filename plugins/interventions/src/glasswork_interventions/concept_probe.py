@@ -1,0 +1,232 @@
+"""Making a black box intervenable (thesis, Section 6.2)."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+import glasswork as gw
+from glasswork import kit
+from glasswork_interventions.columns import codes_of, columns_of, labelled
+from glasswork_interventions.model import Cut, EditWarning, ProbedModel, Tap
+from glasswork_interventions.probe import Examples, Probe, base_rates, fit_probe
+from glasswork_interventions.reports import ProbeReport
+from glasswork_interventions.site import Site, sites
+from glasswork_interventions.steering import Appended, Distance, Nearest
+from glasswork_interventions.study import Labelled, Study
+
+Readings = Labelled[dict[Site, Tensor]]
+
+_TRIAL_ROWS = 32
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Probing(gw.Editor):
+    """The settings of a probe and its edits, and the fitting that all editors here share."""
+
+    layer: str | None = gw.setting(
+        None, "The layer to probe and edit. By default it is chosen on held-out rows."
+    )
+    probe: Literal["linear", "nonlinear"] | None = gw.setting(
+        None, "The kind of probe. By default linear."
+    )
+    hidden: int = gw.setting(64, "The hidden units of a nonlinear probe.", at_least=1, at_most=1024)
+    penalty: float | None = gw.setting(
+        None, "The probe's ridge penalty. By default it is chosen on held-out rows.", above=0
+    )
+    kinds: Mapping[str, str] | str | None = gw.setting(
+        None, "'binary', 'categorical' or 'continuous', for all concepts or by name."
+    )
+    distance: Distance | None = gw.setting(
+        None,
+        "What an edit keeps small. By default 'spread', or 'euclidean' where the model is "
+        "fine-tuned on its edits.",
+    )
+    strength: float | None = gw.setting(
+        None,
+        "How many standard deviations an edit may move the layer to save one unit of the probe's "
+        "loss. By default 2 for the distance 'spread', and otherwise 10.",
+        above=0,
+        at_most=1e6,
+    )
+    seed: int = gw.setting(0, "Seeds the held-out rows and every draw.", at_least=0)
+
+    def steering(self, usual: Distance) -> Nearest:
+        """Fill in the defaults of the edit."""
+        distance = self.distance or usual
+        return Nearest(distance, float(self.strength or (2 if distance == "spread" else 10)))
+
+    def fit(self, study: Study, training: Readings, held: Readings) -> tuple[Tap, dict[str, float]]:
+        """Probe each site, and choose one. Also give each layer's held-out loss."""
+        if training.values.isnan().all() or held.values.isnan().all():
+            raise gw.DataError("Too few rows have concept labels to fit a probe and to check it.")
+        concepts, probes, losses = study.concepts, dict[Site, Probe](), dict[Site, Tensor]()
+        for site in training.content:
+            ours, theirs = (Examples(r.content[site], r.values) for r in (training, held))
+            if broken := sum(int((~e.features.isfinite()).any(1).sum()) for e in (ours, theirs)):
+                raise gw.DataError(
+                    f"Layer {site.layer!r} is not finite in {broken} rows. Look for missing or "
+                    "infinite values in x."
+                )
+            hidden = self.hidden if self.probe == "nonlinear" else 0
+            probes[site] = probe = fit_probe(
+                concepts, ours, theirs, hidden=hidden, penalty=self.penalty, seed=self.seed
+            )
+            losses[site] = concepts.loss(probe(theirs.features), theirs.values).mean(1)
+        table = {site.layer: float(loss.mean()) for site, loss in losses.items()}
+        source = study.network.replace(module=nn.Identity(), reader=None, transform=None)
+        while losses:
+            site = _deepest_good(losses)
+            if _matters(study, site, probes[site]):
+                return Tap(source, site, concepts, probes[site]), table
+            del losses[site]
+        raise gw.LayerError(
+            f"An edit of {gw.listing(map(repr, table))} could move nothing: the output does not "
+            "depend on a shift of the channels there. Choose another layer."
+        )
+
+    def read(self, study: Study, places: list[Site]) -> tuple[Readings, Readings]:
+        """Give the pooled activations of the training and held-out rows, from one pass."""
+        network = study.network.isolated()
+        by_layer = {site.layer: site for site in places}
+
+        def pooled(x: Any) -> dict[Site, Tensor]:
+            if len(places) == 1:  # The layers after it need not run.
+                return {places[0]: Cut.of(network.split(places[0].layer)[0], places[0], x).features}
+
+            def run(rows: slice) -> dict[Site, Tensor]:
+                some = gw.tree.take(x, rows)
+                read = network.tap(some, list(by_layer), lambda k, v: by_layer[k].read(some, v))[1]
+                return {site: read[site.layer] for site in places}
+
+            return gw.tree.concat(list(network.in_batches(run, gw.tree.count(x), x)))
+
+        training, held = (joined(study.read(rows, pooled)) for rows in (study.training, study.held))
+        return training, held
+
+
+def joined(parts: Iterable[Readings]) -> Readings:
+    """Join the readings of several batches."""
+    found = list(parts)
+    if len({gw.tree.shapes(part.content) for part in found}) > 1:
+        raise gw.DataError("The layer's width differs between batches. Give inputs of one size.")
+    return gw.tree.concat(found)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class ConceptProbe(Probing):
+    """Fit a probe from a layer to the concepts, through which predictions can be corrected.
+
+    The network is not changed. See Marcinkevičs (2024), Section 6.2.
+    """
+
+    name = "concept_probe"
+    needs = ("concepts",)
+
+    def edit(self, model: gw.Model, data: gw.Data) -> ProbedModel:
+        """Probe the model."""
+        study = Study.of(model, data, self.seed, kinds=self.kinds)
+        training, held = self.read(study, sites(study.network.isolated(), study.first, self.layer))
+        tap, layers = self.fit(study, training, held)
+        return assemble(study, tap, self.steering("spread"), training, held, layers)
+
+
+def _deepest_good(losses: dict[Site, Tensor]) -> Site:
+    """Take the last layer within a standard error of the best: its head is the cheapest."""
+    best = min(losses.values(), key=lambda loss: float(loss.mean()))
+    return [site for site, loss in losses.items() if not _exceeds(loss - best, 1)][-1]
+
+
+def _exceeds(gaps: Tensor, errors: float) -> bool:
+    """Tell whether a mean lies above 0 by more than so many standard errors."""
+    return len(gaps) > 1 and bool(gaps.mean() > errors * gaps.std() / math.sqrt(len(gaps)) + 1e-6)
+
+
+@torch.no_grad()
+def _matters(study: Study, site: Site, probe: Probe) -> bool:
+    """Check that shifts of about the layer's own size reach the output."""
+    body, head = study.network.isolated().split(site.layer)
+    cut = gw.tree.take(Cut.of(body, site, study.first), [0] * 5)
+    generator = torch.Generator().manual_seed(0)
+    shifts = torch.randn(cut.features.shape, generator=generator, device="cpu")
+    size = float(cut.state.value.float().square().mean().sqrt() + probe.centre.abs().mean())
+    shifts = shifts * torch.tensor([0, 1, 1, 4, 4], device="cpu")[:, None] * (size or 1)
+    output = cut.resume(head, site, shifts.to(cut.features)).double()
+    if study.network.kind == "probabilities":
+        output = output.logit(1e-30).nan_to_num(posinf=70)
+    return not bool((output - output[:1]).abs().max() <= 1e-5 * output.abs().max())
+
+
+def assemble(
+    study: Study,
+    tap: Tap,
+    steering: Nearest | Appended,
+    training: Readings,
+    held: Readings,
+    layers: dict[str, float],
+) -> ProbedModel:
+    """Score the probe on the held-out rows, and attach it to the network."""
+    concepts, features = study.concepts, held.content[tap.site]
+    raw, known = tap.probe(features), labelled(concepts, held.values)
+    prior = base_rates(concepts, training.values).expand_as(raw)
+    gains = concepts.loss(prior, held.values) - concepts.loss(raw, held.values)
+    scores = kit.concept_scores(concepts, tap.values(features), codes_of(concepts, held.values))
+    moves = _movable(tap, steering, features[:_TRIAL_ROWS])
+    report = ProbeReport(
+        dims=("concept", "score"),
+        layer=tap.site.layer,
+        layers=layers,
+        scores=scores,
+        encoded=tuple(
+            n for k, n in enumerate(concepts.names) if _exceeds(gains[known[:, k], k], 2)
+        ),
+        movable=tuple(name for name, moved in zip(concepts.names, moves, strict=True) if moved),
+        diagnostics={"training_rows": len(training.values), "held_out_rows": len(features)},
+    )
+    if not report.movable:
+        warnings.warn(
+            f"No single concept can move layer {tap.site.layer!r} at this strength. See in the "
+            "report whether the layer encodes them, or raise strength=.",
+            EditWarning,
+            stacklevel=2,
+        )
+    label = study.outcome and study.outcome.label
+    said = tap.values(training.content[tap.site])
+    probabilities = "continuous" not in concepts.kinds
+    outputs = {
+        "target": attrs.evolve(study.network.spec, select="target"),
+        "concepts": gw.Output(
+            "concepts", "probabilities" if probabilities else "values", True, concepts.columns
+        ),
+    }
+    return study.network.recast(
+        ProbedModel,
+        call=tap,
+        outputs=outputs,
+        report=report,
+        concepts=concepts,
+        label=label,
+        histograms=kit.Histograms.of(concepts, said, label, training.codes[:, 0]),
+        steering=steering,
+    )
+
+
+@torch.no_grad()
+def _movable(tap: Tap, steering: Nearest | Appended, features: Tensor) -> list[bool]:
+    """Contradict each concept in turn, and tell for which of them some row moves."""
+    concepts = tap.concepts
+    steer = steering.bind(concepts, tap.probe, features.device)
+    raw = tap.probe(features)
+    opposite = (raw + 2).where(columns_of(concepts, "continuous", raw), -1e3 * raw)
+    values = concepts.probabilities(opposite)
+    owners = torch.tensor(concepts.owners, device=raw.device)
+    moved = []
+    for some in torch.arange(len(concepts), device=raw.device).split(64):
+        single = values.where(owners == some[:, None, None], torch.nan).flatten(0, 1)
+        shift = steer(features.repeat(len(some), 1), single).shift
+        moved += shift.reshape(len(some), -1).any(1).tolist()
+    return moved

@@ -1,0 +1,275 @@
+"""What the three kinds of fine-tuning share: the rows, their interventions, and the checks."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+import glasswork as gw
+from glasswork import kit
+from glasswork_interventions import strategies
+from glasswork_interventions.concept_probe import Probing, Readings, assemble, joined
+from glasswork_interventions.model import Cut, Intervener, ProbedModel, Tap
+from glasswork_interventions.outcome import Outcome
+from glasswork_interventions.reports import ProbeReport, TuningReport
+from glasswork_interventions.site import Site, sites
+from glasswork_interventions.steering import Appended, Distance, Edit, Nearest
+from glasswork_interventions.study import Cache, Labelled, Study
+from glasswork_interventions.training import Checked, reaching, trainable, tune, usual_rate
+
+_INHERITED = ("probe", "hidden", "penalty", "distance", "strength")
+_ENOUGH_CHECKS, _MOST_DRAWS = 2000, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Labelled rows, as inputs or at the cut, with the values given and their shift if known."""
+
+    rows: Labelled[Any]
+    given: Tensor
+    shift: Tensor | None
+
+
+@attrs.define
+class Run:
+    """One fine-tuning: the network's halves, whose weights train, and the way to edit between."""
+
+    outcome: Outcome
+    tap: Tap
+    body: gw.Body
+    head: gw.Model
+    steer: Callable[[Tensor, Tensor], Edit]
+    extras: list[Any] = attrs.Factory(list)  # What an objective trains besides the network.
+
+    def cut(self, content: Any) -> Cut:
+        """Run the body, unless that was done once and for all."""
+        return content if isinstance(content, Cut) else Cut.of(self.body, self.tap.site, content)
+
+    def raw(self, cut: Cut, shift: Tensor | None = None) -> Tensor:
+        """Give the head's logits."""
+        shift = torch.zeros_like(cut.features) if shift is None else shift
+        return self.outcome.raw(cut.resume(self.head, self.tap.site, shift))
+
+    def intervened(self, cut: Cut, batch: Batch) -> Tensor:
+        """Give the head's logits after the edit."""
+        known = batch.shift
+        return self.raw(
+            cut, self.steer(cut.features, batch.given).shift if known is None else known
+        )
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Finetuning(Probing):
+    """What the three kinds of fine-tuning share. A probed model brings its layer and probe."""
+
+    needs = ("y", "concepts")
+    usual_distance: ClassVar[Distance] = "euclidean"
+    body_rate: ClassVar[float] = (
+        0.1  # A body that moves fast overfits, and leaves its probe behind.
+    )
+
+    strategy: str | strategies.Strategy = gw.setting(
+        "random",
+        "Chooses the concepts to correct, as for intervenability.",
+        converter=strategies.checked,
+    )
+    fraction: float | None = gw.setting(
+        None,
+        "The share of concepts corrected in each row. By default any number, from none to all.",
+        above=0,
+        at_most=1,
+    )
+    epochs: int = gw.setting(100, "The most epochs.", at_least=1)
+    patience: int = gw.setting(6, "Epochs without a held-out gain before stopping.", at_least=1)
+    learning_rate: float | None = gw.setting(
+        None, "By default 0.002 for 100,000 trained weights, and less for more.", above=0
+    )
+    batch_size: int | None = gw.setting(
+        None, "Rows a step. By default 128, or fewer for small data.", at_least=1
+    )
+
+    @property
+    def whole(self) -> bool:
+        """Whether the body trains as well as the head."""
+        return False
+
+    @abc.abstractmethod
+    def loss(self, run: Run, cut: Cut, batch: Batch) -> Tensor:
+        """Give each row's loss."""
+
+    def extras(self, run: Run, readings: Readings) -> list[nn.Parameter]:
+        """Set up, and return, what trains besides the network."""
+        return []
+
+    def finish(
+        self, run: Run, study: Study, readings: tuple[Readings, Readings]
+    ) -> tuple[Tap, Nearest | Appended]:
+        """Give the tuned model's probe and edit."""
+        return run.tap, self.steering(self.usual_distance)
+
+    def edit(self, model: gw.Model, data: gw.Data) -> ProbedModel:
+        """Probe the model unless it is probed, and fine-tune it."""
+        tap = None
+        if isinstance(model, ProbedModel):
+            said = model.provenance.settings if model.provenance else {}
+            unset = [key for key in _INHERITED if getattr(self, key) is None and key in said]
+            anew = self.probe or self.penalty or self.kinds or self.layer not in (None, model.layer)
+            tap = None if anew else model.reading
+            self = attrs.evolve(
+                self, layer=self.layer or model.layer, **{k: said[k] for k in unset}
+            )
+        with trainable(model.module):
+            concepts = tap and tap.concepts
+            study = Study.of(model, data, self.seed, kinds=self.kinds, concepts=concepts)
+            if study.outcome is None:
+                raise gw.ModelError(
+                    f"{self.name} needs one prediction a row to compare with y, not an embedding "
+                    "or a sequence. Choose an output with gw.wrap(model, outputs=...)."
+                )
+            return self._tuned(study, study.outcome, tap)
+
+    def _tuned(self, study: Study, outcome: Outcome, tap: Tap | None) -> ProbedModel:
+        network = study.network.isolated()
+        with torch.no_grad():
+            places = [tap.site] if tap else sites(network, study.first, self.layer)
+        layers, readings = dict[str, float](), None
+        if tap is None and (self.whole or len(places) > 1):
+            tap, layers = self.fit(study, *(readings := self.read(study, places)))
+        site = tap.site if tap else places[0]
+        body, head = network.split(site.layer)
+        early, late = self._parameters(study, site, body, head)
+        keep: Callable[[Any], Any] = (
+            (lambda x: x) if self.whole else lambda x: Cut.of(body, site, x)
+        )
+        training = Cache(study, study.training, keep, self.seed, 0.8)
+        held = Cache(study, study.held, keep, self.seed, 0.2)
+        if not self.whole:
+            readings = _pooled(training, site), _pooled(held, site)
+        readings = readings or self.read(study, [site])
+        if tap is None:
+            tap, layers = self.fit(study, *readings)
+        if any(part.codes.isnan().all() for part in readings):
+            raise gw.DataError("Too few rows have a label in y to fine-tune and to check it.")
+        steer = self.steering(self.usual_distance).bind(study.concepts, tap.probe, network.device)
+        run = Run(outcome, tap, body, head, steer)
+        late += self.extras(run, readings[0])
+        rate = self.learning_rate or usual_rate(late)
+        slower = self.body_rate * min(usual_rate(early + late) / usual_rate(late), 1)
+        rows = len(readings[0].values)
+        size = self.batch_size or min(max(rows // 16, 16), 128)
+        history, before, after = tune(
+            [(late, rate), (early, rate * slower)],
+            lambda batch: self._learn(run, batch, early + late),
+            lambda: self._minibatches(run, training, size),
+            self._checker(run, held, len(readings[1].values)),
+            outcome,
+            steps=rows / size,
+            epochs=self.epochs,
+            patience=self.patience,
+            seed=self.seed,
+            label=self.name,
+        )
+        readings = self.read(study, [site]) if self.whole else readings
+        probed = assemble(study, *self.finish(run, study, readings), *readings, layers)
+        found = {f.name: getattr(probed.report, f.name) for f in attrs.fields(ProbeReport)}
+        report = TuningReport(**found, before=before, after=after, history=history)
+        return probed.replace(report=report)
+
+    def _parameters(
+        self, study: Study, site: Site, body: gw.Body, head: gw.Model
+    ) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+        """Find the body's and the head's weights to train. One that both use is the body's."""
+        weights = [p for p in study.network.module.parameters() if p.requires_grad]
+        state = body(study.first)
+        early = reaching(state.value, weights)
+        late = reaching(head.forward(gw.tree.apply(lambda t: t.detach().clone(), state)), weights)
+        ours = [p for p in weights if id(p) in late - early]
+        theirs = [p for p in weights if id(p) in early and self.whole]
+        if not ours + theirs:
+            raise gw.LayerError(
+                f"No weights follow layer {site.layer!r}, so there is nothing to fine-tune. "
+                "Choose an earlier layer."
+            )
+        return theirs, ours
+
+    def _drawn(self, run: Run, rows: Labelled[Any], generator: torch.Generator) -> Batch:
+        """Draw an intervention for each row. While the body is fixed, solve them all at once."""
+        concepts, count = run.tap.concepts, len(rows.values)
+        counts = torch.randint(len(concepts) + 1, (count, 1), generator=generator, device="cpu")
+        if self.fraction is not None:
+            counts.fill_(max(math.floor(self.fraction * len(concepts)), 1))
+        counts = counts.to(rows.values.device)
+        with torch.no_grad():
+            if self.strategy == "random":  # It needs nothing from the model.
+                source: Any = _Blind(rows.values)
+            else:
+                source = Intervener(run.tap, run.head, run.steer, run.cut(rows.content))
+            start = strategies.situation_of(run.head, concepts, source, rows.values, generator)
+            given = strategies.reveal(self.strategy, start, counts)
+            fixed = isinstance(rows.content, Cut) and not run.extras
+            shift = run.steer(rows.content.features, given).shift if fixed else None
+        return Batch(rows, given, shift)
+
+    def _minibatches(self, run: Run, cache: Cache[Any], size: int) -> Iterator[Batch]:
+        generator = torch.Generator().manual_seed(int(torch.randint(2**31, (), device="cpu")))
+        for rows in cache:
+            batch = self._drawn(run, rows, generator)
+            for some in kit.minibatches(len(rows.values), size, rows.values.device)():
+                yield gw.tree.take(batch, some)
+
+    def _passes(self, run: Run, batch: Batch, function: Callable[[Cut, Batch], Any]) -> list[Any]:
+        """Apply a function to as many rows at a time as the model can take."""
+
+        def call(rows: slice) -> Any:
+            part = gw.tree.take(batch, rows)
+            return function(run.cut(part.rows.content), part)
+
+        content = batch.rows.content
+        model, like = (run.body, content) if self.whole else (run.head, content.state)
+        return list(model.in_batches(call, len(batch.given), like))
+
+    def _learn(self, run: Run, batch: Batch, parameters: list[nn.Parameter]) -> list[Tensor]:
+        def learn(cut: Cut, part: Batch) -> Tensor:
+            loss = self.loss(run, cut, part).sum() / len(batch.given)
+            torch.autograd.backward(loss, inputs=parameters)
+            return loss.detach()
+
+        return self._passes(run, batch, learn)
+
+    def _checker(self, run: Run, held: Cache[Any], rows: int) -> Callable[[], Checked]:
+        """Make the held-out check, which meets the same interventions after every epoch."""
+        draws = min(max(_ENOUGH_CHECKS // rows, 1), _MOST_DRAWS)
+
+        def drawn() -> Iterator[tuple[int, Batch]]:
+            generator = torch.Generator().manual_seed(self.seed)
+            return ((i, self._drawn(run, part, generator)) for part in held for i in range(draws))
+
+        kept = list(drawn()) if held.rest is None else None
+
+        def check() -> Checked:
+            plain, edited = [], []
+            for draw, batch in kept or drawn():
+                if not draw:
+                    plain += self._passes(run, batch, lambda c, p: (run.raw(c), p.rows.codes))
+                edited += self._passes(run, batch, judge)
+            raw, codes, losses = gw.tree.concat(edited)
+            return Checked(gw.tree.concat(plain), (raw, codes), float(losses.mean()))
+
+        def judge(cut: Cut, part: Batch) -> tuple[Tensor, Tensor, Tensor]:
+            return run.intervened(cut, part), part.rows.codes, self.loss(run, cut, part)
+
+        return check
+
+
+@attrs.frozen(eq=False)
+class _Blind:
+    concepts: Tensor
+
+
+def _pooled(cache: Iterable[Labelled[Cut]], site: Site) -> Readings:
+    return joined(Labelled({site: r.content.features}, r.values, r.codes) for r in cache)
