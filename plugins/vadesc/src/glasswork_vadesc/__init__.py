@@ -1,0 +1,32 @@
+"""Survival clustering with prototypes, for Glasswork."""
+
+import glasswork as gw
+from glasswork_vadesc import metrics, simulate
+from glasswork_vadesc.family import VaDeSC
+from glasswork_vadesc.model import SurvivalModel
+from glasswork_vadesc.prototypes import Prototypes, Subgroups
+from glasswork_vadesc.report import SurvivalReport
+
+GLASSWORK_API = 1
+
+__all__ = [
+    "Prototypes",
+    "Subgroups",
+    "SurvivalModel",
+    "SurvivalReport",
+    "VaDeSC",
+    "metrics",
+    "simulate",
+]
+
+
+@gw.hookimpl
+def glasswork_families() -> list[type[gw.Family]]:
+    """Announce `vadesc`."""
+    return [VaDeSC]
+
+
+@gw.hookimpl
+def glasswork_explainers() -> list[type[gw.Explainer]]:
+    """Announce `prototypes`."""
+    return [Prototypes]

@@ -1,0 +1,87 @@
+"""The linear summary from which a fit starts: principal components and a ridge Cox score."""
+
+import torch
+from torch import Tensor
+
+_MOST_EXACT, _MOST_SKETCHED, _CHUNK = 2048, 512, 4096
+
+
+def principal_axes(rows: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the variances, largest first, and the axes (D, R) along which the rows vary."""
+    count, width = rows.shape
+    if width <= min(max(count, 256), _MOST_EXACT):
+        parts = (chunk - mean for chunk in rows.split(_CHUNK))
+        scatter = rows.new_zeros(width, width, dtype=torch.double)
+        for part in parts:
+            scatter += part.T @ part
+        variances, axes = torch.linalg.eigh(scatter / count)
+        variances, axes = variances.flip(0).float(), axes.flip(1).float()
+    else:
+        rank = min(count, width, _MOST_SKETCHED)
+        _, singular, axes = torch.svd_lowrank(rows - mean, rank, 1)
+        variances = singular.square() / count
+    varies = variances > 1e-6 * variances[0]
+    return variances[varies], axes[:, varies]
+
+
+def cox(
+    rows: Tensor, mean: Tensor, variances: Tensor, axes: Tensor, log_time: Tensor, event: Tensor
+) -> Tensor:
+    """Give the coefficients (D,) of a ridge Cox model, with Breslow's handling of ties.
+
+    Each event counts by the number at risk, as in Gehan's test and in the C-index, which gives a
+    better ranking where hazards are not proportional.
+
+    Along the principal axes the information is close to diagonal. That gives the penalty of highest
+    marginal likelihood in closed form, and a scaling under which L-BFGS needs a few steps.
+    """
+    order = log_time.argsort(descending=True)
+    ranked = -log_time[order]
+    risk_sets = (torch.searchsorted(ranked, ranked, right=True) - 1)[event[order] > 0]
+    seen, emphasis = order[event[order] > 0], risk_sets + 1.0
+    emphasis = (emphasis * emphasis.sum() / emphasis.square().sum()).double()
+    events = float(emphasis.sum())
+
+    def loss(along_axes: Tensor) -> Tensor:
+        scores = (rows @ (weights := axes @ along_axes) - mean @ weights).double()
+        return (scores[order].logcumsumexp(0)[risk_sets] - scores[seen]) @ emphasis
+
+    solution = torch.zeros_like(variances, requires_grad=True)
+    (gradient,) = torch.autograd.grad(loss(solution), solution)
+    information = events * variances
+    priors = torch.logspace(-3, 4, 57, device=rows.device)[:, None] / information.mean()
+    expected = information + priors * information.square()
+    prior = priors[(gradient.square() / expected + expected.log()).sum(1).argmin()]
+    scaling = (events / (information + 1 / prior)).sqrt()
+    optimizer = torch.optim.LBFGS(
+        [solution], max_iter=25, tolerance_change=1e-6, line_search_fn="strong_wolfe"
+    )
+
+    def step() -> Tensor:
+        along_axes = solution * scaling
+        value = (loss(along_axes) + (along_axes.square() / prior).sum() / 2) / events
+        (solution.grad,) = torch.autograd.grad(value, solution)
+        return value.detach()
+
+    optimizer.step(step)  # type: ignore[no-untyped-call]
+    return axes @ (solution.detach() * scaling)
+
+
+def weibull(
+    score: Tensor, log_time: Tensor, event: Tensor, shape: float | None
+) -> tuple[Tensor, Tensor]:
+    """Fit the shape k and log scale of a cumulative hazard exp(score) (t / scale)^k."""
+    shapes = torch.logspace(-2.5, 1, 141, device=score.device)
+    shapes = shapes if shape is None else shapes.new_tensor([shape])
+    events = event.sum()
+    totals = torch.stack([(score + k * log_time).logsumexp(0) for k in shapes])
+    best = (shapes.log() + shapes * (log_time @ event) / events - totals).argmax()
+    return shapes[best], (totals[best] - events.log()) / shapes[best]
+
+
+def breslow(score: Tensor, log_time: Tensor, event: Tensor, at: Tensor) -> Tensor:
+    """Estimate the log cumulative baseline hazard at the log times `at`."""
+    ordered, order = log_time.sort()
+    at_risk = score[order].double().flip(0).logcumsumexp(0).flip(0)
+    jumps = event[order].log() - at_risk[torch.searchsorted(ordered, ordered)]
+    return jumps.logcumsumexp(0)[torch.searchsorted(ordered, at, right=True) - 1].float()

@@ -1,0 +1,154 @@
+"""The VaDeSC network, and its evidence lower bound."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+import glasswork as gw
+from glasswork_vadesc.forecast import Forecast
+from glasswork_vadesc.likelihood import Mixed, Components
+from glasswork_vadesc.mixture import Gaussians, Weibulls
+
+OUTPUTS = ("risk", "time", "survival", "clusters", "embedding")
+
+
+@gw.saveable("vadesc.residual")
+class Residual(nn.Module):
+    """A given linear map, plus a network that starts at zero."""
+
+    def __init__(self, weight: Tensor, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.linear = layer_of(weight, weight.new_zeros(len(weight)))
+        layers, width = list[nn.Module](), weight.shape[1]
+        for size in hidden:
+            layers += [nn.Linear(width, size), nn.SiLU()]
+            width = size
+        last = layer_of(weight.new_zeros(len(weight), width), weight.new_zeros(len(weight)))
+        self.deep = nn.Sequential(*layers, last).to(weight.device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Add the two."""
+        total: Tensor = self.linear(x) + self.deep(x)
+        return total
+
+
+def layer_of(weight: Tensor, bias: Tensor) -> nn.Linear:
+    """Make a layer from its weights."""
+    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer.weight, layer.bias = (nn.Parameter(t.clone().contiguous()) for t in (weight, bias))
+    return layer
+
+
+@attrs.frozen(eq=False)
+class Rows:
+    """Patients as the bound sees them.
+
+    Attributes:
+        summary: The output of `Network.summary`, (N, 1 + components).
+        target: What the decoder reconstructs.
+        log_time: The logarithm of the observed time, (N,).
+        event: 1 if the event was seen, (N,).
+    """
+
+    summary: Tensor
+    target: Tensor
+    log_time: Tensor
+    event: Tensor
+
+    def __len__(self) -> int:
+        return len(self.event)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Rows":
+        return Rows(self.summary[rows], self.target[rows], self.log_time[rows], self.event[rows])
+
+
+@gw.saveable("vadesc.network")
+class Network(nn.Module):
+    """Maps inputs to a dict of `OUTPUTS`. It never takes the outcome.
+
+    Attributes:
+        features: From the inputs to feature vectors.
+        summary: From those to a Cox score and principal components. Training leaves it fixed.
+        encoder: From those to the score and the mean of q(z | x), and its log variance.
+        gaussians: p(c) p(z | c).
+        weibulls: p(t | z, c), which takes the score beside z.
+        decoder: From z to the parameters of `likelihood`.
+        likelihood: p(x | z).
+        restore: From feature vectors back to inputs, as far as there is a way.
+        log_times: Quantiles of the training events' times, over which risk is averaged.
+        horizon: The time of the output `survival`.
+        earliest: What a time of 0 is taken to be.
+    """
+
+    features: nn.Module
+    summary: nn.Sequential
+    encoder: Residual
+    gaussians: Gaussians
+    weibulls: Weibulls
+    decoder: Residual
+    likelihood: Mixed | Components
+    restore: nn.Module
+    log_times: Tensor
+
+    def __init__(
+        self, log_times: Tensor, horizon: float, earliest: float, **parts: nn.Module
+    ) -> None:
+        super().__init__()
+        for name, part in parts.items():
+            self.add_module(name, part)
+        self.register_buffer("log_times", log_times)
+        self.horizon, self.earliest = horizon, earliest
+
+    def encode(self, summary: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the score with the mean of z, (N, 1 + J), and the log variance of z, (N, J)."""
+        encoded = self.encoder(summary)
+        code, log_variance = encoded.tensor_split([encoded.shape[1] // 2 + 1], 1)
+        return code, log_variance.clamp(-12, 4)
+
+    def code(self, x: Any) -> Tensor:
+        """Map inputs to the score with the embedding, (N, 1 + J)."""
+        return self.encode(self.summary(self.features(x).to(self.log_times.dtype)))[0]
+
+    def decode(self, z: Tensor, *, draw: bool = False) -> Tensor:
+        """Map embeddings to inputs."""
+        restored: Tensor = self.restore(self.likelihood.expected(self.decoder(z), draw=draw))
+        return restored
+
+    def forecast(self, code: Tensor) -> Forecast:
+        """Give p(t | z) for the result of `code`."""
+        return Forecast(self.gaussians(code[:, 1:]).log_softmax(1), code, self.weibulls)
+
+    def bound(self, rows: Rows, noise: Tensor, *, timed: bool = True) -> tuple[Tensor, Tensor]:
+        """Give the evidence lower bound (Eq. 4.16) up to a constant, and the `code`.
+
+        As q(c | z, t) is the exact posterior, every term in c is in one log-sum-exp. Unless
+        `timed`, the survival term is left out, which gives the bound of VaDE (Eq. 4.7).
+        """
+        code, log_variance = self.encode(rows.summary)
+        z = code[:, 1:] + noise * (log_variance / 2).exp()
+        joint = self.gaussians(z)
+        if timed:
+            drawn = torch.cat([code[:, :1], z], 1)
+            joint = joint + self.weibulls.log_likelihood(drawn, rows.log_time, rows.event)
+        entropy = log_variance.sum(1) / 2
+        return self.likelihood(self.decoder(z), rows.target) + joint.logsumexp(1) + entropy, code
+
+    def forward(
+        self, x: Any, *, outputs: Sequence[str] = OUTPUTS, horizon: float | None = None
+    ) -> dict[str, Tensor]:
+        """Compute the named outputs, with `survival` at `horizon` if one is given."""
+        code = self.code(x)
+        forecast = self.forecast(code)
+        when = code.new_tensor([math.log(horizon or self.horizon)])
+        recipes: dict[str, Callable[[], Tensor]] = {
+            "risk": lambda: forecast.log_odds(self.log_times),
+            "time": lambda: forecast.log_median().clamp_max(80).exp(),
+            "survival": lambda: forecast.survival(when)[:, 0],
+            "clusters": forecast.log_weights.exp,
+            "embedding": lambda: code[:, 1:],
+        }
+        return {name: recipes[name]() for name in outputs}

@@ -1,0 +1,146 @@
+"""The network before training: a probabilistic PCA that predicts as a ridge Cox model does."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+import glasswork as gw
+from glasswork_vadesc import linear
+from glasswork_vadesc.inputs import Ramps
+from glasswork_vadesc.likelihood import Components, Mixed
+from glasswork_vadesc.mixture import Clock, Gaussians, Weibulls
+from glasswork_vadesc.network import Network, Residual, Rows, layer_of
+from glasswork_vadesc.sources import Cohort, Source
+
+COMPONENTS = 128
+_MOST_ROWS = 50_000  # Of those from which the axes and the score are estimated.
+_LATENT, _HORIZONS = 16, 24
+_EVENTS_A_PIECE, _MOST_PIECES = 25, 8
+_CHUNK = 4096
+
+
+@attrs.frozen(eq=False)
+class Axes:
+    """The mean, the principal axes with their variances, and the Cox coefficients of some rows."""
+
+    mean: Tensor
+    variances: Tensor
+    axes: Tensor
+    cox: Tensor
+
+    @classmethod
+    def of(cls, expand: nn.Module, cohort: Cohort) -> "Axes":
+        """Estimate them from the expanded features."""
+        some = cohort.sample(_MOST_ROWS)
+        rows, log_time, event = (
+            expand(cohort.features[some]),
+            cohort.log_time[some],
+            cohort.event[some],
+        )
+        variances, axes = linear.principal_axes(rows, mean := rows.mean(0))
+        if not len(variances):
+            raise gw.DataError("No feature varies among the training rows.")
+        return cls(mean, variances, axes, linear.cox(rows, mean, variances, axes, log_time, event))
+
+
+def rows_of(network: Network, source: Source, cohort: Cohort) -> Rows:
+    """Summarise a cohort's features."""
+    summary = torch.cat([network.summary(part) for part in cohort.features.split(_CHUNK)])
+    target = (
+        summary[:, 1:] if source.cells is None else cohort.features.where(cohort.known, torch.nan)
+    )
+    return Rows(summary, target, cohort.log_time, cohort.event)
+
+
+def build(
+    source: Source, cohort: Cohort, latent: int | None, hidden: Sequence[int], horizon: float
+) -> tuple[Network, Rows]:
+    """Make the network, with a standard normal prior and no survival model yet."""
+    cells = source.cells
+    expand = (
+        nn.Identity()
+        if cells is None
+        else Ramps(cohort.features[cohort.sample(_MOST_ROWS)], cells.levels)
+    )
+    found = Axes.of(expand, cohort)
+    unit = found.variances[:8].mean().sqrt()
+    variances, axes = found.variances[:COMPONENTS] / unit**2, found.axes[:, :COMPONENTS]
+    weight = torch.cat([found.cox[None], axes.T / unit])
+    project = layer_of(weight, -weight @ found.mean).requires_grad_(False)
+    if latent is not None and latent > len(variances):
+        raise gw.SettingsError(f"latent is {latent}, but can be {len(variances)} at most here.")
+    size = latent or max(1, min(_LATENT, len(variances) // 2, cohort.features.shape[1] // 2))
+
+    left = variances[size:].mean() if size < len(variances) else variances[-1] / 10
+    noise = (left / variances[:size]).clamp(0.02, 0.25)
+    whiten = weight.new_zeros(1 + 2 * size, len(weight))
+    whiten.diagonal()[: 1 + size] = torch.cat(
+        [noise.new_ones(1), ((1 - noise) / variances[:size]).sqrt()]
+    )
+    encoder = Residual(whiten, hidden)
+    encoder.linear.bias.data[1 + size :] = noise.log()
+    encoder.deep[0].weight.data *= 3
+
+    levels = torch.linspace(0.02, 0.98, _HORIZONS, device=weight.device)
+    limits = torch.stack(cohort.features.aminmax(dim=0))
+    identity = torch.eye(size, device=weight.device)
+    network = Network(
+        _quantiles(cohort.log_time[cohort.event > 0], levels),
+        horizon,
+        cohort.earliest,
+        features=source.features,
+        summary=nn.Sequential(OrderedDict(expand=expand, project=project)),
+        encoder=encoder,
+        gaussians=Gaussians(identity[0, :1], 0 * identity[:1], identity[None]).requires_grad_(
+            False
+        ),
+        likelihood=Components(found.mean, axes * unit, limits, left)
+        if cells is None
+        else Mixed(cells),
+        restore=source.restore,
+    )
+    rows = rows_of(network, source, cohort)
+    # The coordinates are uncorrelated, so least squares needs one quotient for each.
+    z = rows.summary @ whiten[1 : 1 + size].T
+    loadings = rows.target.nan_to_num().T @ z / z.square().sum(0)
+    network.decoder = Residual(loadings, tuple(reversed(hidden))[:1])
+    return network, rows
+
+
+def _quantiles(values: Tensor, levels: Tensor) -> Tensor:
+    return values.sort().values[(levels * (len(values) - 1)).round().long()]
+
+
+def proportional(
+    rows: Rows, clusters: int, width: int, shape: float | None, *, bend: bool = True
+) -> Weibulls:
+    """Make the survival model in which every cluster predicts as the Cox score does."""
+    score, seen = rows.summary[:, 0], rows.log_time[rows.event > 0]
+    pieces = 1 if shape else max(1, min(_MOST_PIECES, len(seen) // _EVENTS_A_PIECE))
+    knots = _quantiles(seen, torch.linspace(0.02, 0.98, pieces + 1, device=seen.device))
+    knots = knots[knots.diff(prepend=knots[:1] - 1) > 1e-3]
+    knots = knots if len(knots) > 1 else torch.cat([knots, knots + 1])
+    rises = knots.diff()
+    if bend and len(knots) > 2:
+        rises = linear.breslow(score, rows.log_time, rows.event, knots).diff().clamp_min(1e-3)
+    clock = Clock(knots, rises)
+    readings = clock(rows.log_time)[0].detach()
+    found, centre = linear.weibull(score, readings, rows.event, shape)
+    weibulls = Weibulls(clusters, width, clock, centre, 1 / found)
+    weibulls.slope.data[0] = -1
+    weibulls.log_shape.data.copy_(found.log())
+    weibulls.unit.data.copy_((readings.max() - centre) * found + 3 * found.clamp_min(1))
+    weibulls.log_shape.requires_grad_(shape is None)
+    weibulls.own_log_shapes.requires_grad_(shape is None)
+    return weibulls
+
+
+def rescore(network: Network, cohort: Cohort) -> None:
+    """Estimate the Cox score again from more rows, keeping the old score's mean on them."""
+    expand, project = network.summary
+    found = Axes.of(expand, cohort)
+    project.bias.data[0] += (project.weight[0] - found.cox) @ found.mean
+    project.weight.data[0] = found.cox
