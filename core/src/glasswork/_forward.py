@@ -209,7 +209,8 @@ class Watcher(TorchFunctionMode):
     def meaning(self, module: nn.Module, output: Tensor) -> tuple[Kind, bool]:
         """Give the output's kind and whether it is multilabel, from its last operation."""
         if isinstance(module, torch.jit.ScriptModule):
-            node = next(module.inlined_graph.outputs()).node()
+            graph = module.inlined_graph  # Its nodes live only as long as it does.
+            node = next(graph.outputs()).node()
             while (name := node.kind().partition("::")[2].strip("_")) in _KEEP_MEANING:
                 node = next(node.inputs()).node()
             return _ACTIVATIONS.get(name, ("logits", False))

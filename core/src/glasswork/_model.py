@@ -42,7 +42,8 @@ class Model:
         module: The plain `nn.Module`.
         outputs: The named outputs. The first is the default.
         call: `call(module, x)` runs the module, if passing `x` as its arguments does not.
-        reader: Turns a list of texts or images into tensors.
+        reader: Turns a list of texts or images into tensors. With the attribute `reads_all` it is
+            given every form of input, and with a method `tokens(ids)` it spells token ids.
         transform: Preprocessing of tensors that counts as part of the model.
         columns: The columns that the model takes from a data frame.
         hints: Defaults for methods.
@@ -168,6 +169,8 @@ class Model:
 
     def prepare(self, x: Any) -> Any:
         """Turn rows that are in memory into tensors on the model's device, in its dtype."""
+        if getattr(self.reader, "reads_all", False):
+            x = self.reader(x)  # type: ignore[misc]
         items = raw_items(x)
         pixels = getattr(x, "ndim", 0) == 4 and str(x.dtype).endswith("uint8")
         if self.reader is not None and (items or pixels):

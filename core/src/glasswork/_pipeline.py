@@ -237,7 +237,7 @@ def _explain_step(step: _Step, model: Model, origin: Model, data: Any, **options
     """Explain the class that the model predicted before any edit, unless told otherwise."""
     method: Any = step.method
     free = getattr(method, "target", 0) is None and getattr(method, "targets", None) is None
-    if free and origin is not model and step.output in (None, *origin.outputs):
+    if method.rowwise and free and origin is not model and step.output in (None, *origin.outputs):
         options["target"] = origin.output(step.output) if step.output else origin
     model = model.output(step.output) if step.output else model
     return _verbs.explain(method, model, data, **options)

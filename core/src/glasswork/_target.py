@@ -68,7 +68,7 @@ class Target:
         if spec.classes and len(spec.classes) != shape[-1]:
             raise SettingsError(f"classes has {len(spec.classes)} names for {shape[-1]} classes.")
         if target is None and targets is None and spec.kind == "embedding":
-            return cls.label_free(model, output)
+            return cls.weighted(output, "embedding")
         if isinstance(target, Model):
             theirs = cls.resolve(target, data)
             if theirs.shape != shape:
@@ -100,13 +100,11 @@ class Target:
         return cls(spec, shape, start.new_tensor(flat).view(rows, 1))
 
     @classmethod
-    def label_free(cls, model: Model, output: Tensor) -> Self:
-        """Target the inner product with each row's own output, which is held constant."""
-        index = output.new_zeros((len(output), 1), dtype=torch.long)
-        spec = attrs.evolve(model.spec, kind="embedding")
-        return cls(
-            spec, (output[0].numel(),), index, weights=output.detach().reshape(len(output), -1)
-        )
+    def weighted(cls, weights: Tensor, name: str) -> Self:
+        """Target each row's inner product with constant weights, shaped like the output."""
+        index = weights.new_zeros((len(weights), 1), dtype=torch.long)
+        flat = weights.detach().reshape(len(weights), -1)
+        return cls(Output(kind="values", classes=[name]), (1,), index, weights=flat)
 
     def score(self, output: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         """Pick the (n, K) targets from an output whose rows are copies of `rows` of the batch."""
@@ -131,8 +129,6 @@ class Target:
 
     def labels(self) -> list[list[str]]:
         """Name each row's targets."""
-        if self.weights is not None:
-            return [["embedding"]] * len(self.index)
 
         def label(flat: int) -> str:
             position, number = divmod(flat, self.shape[-1])

@@ -1,6 +1,6 @@
 """What plugins share: training, the coding of tables and labels, backbones, scores and results."""
 
-from glasswork.kit._attribution import Attribution
+from glasswork.kit._attribution import Attribution, axes_of
 from glasswork.kit._concept_model import ConceptModel, Histograms, Intervener
 from glasswork.kit._concepts import Concepts
 from glasswork.kit._features import Features, channel_axis, pool, token_mask
@@ -20,6 +20,7 @@ __all__ = [
     "Intervener",
     "Label",
     "TableEncoder",
+    "axes_of",
     "channel_axis",
     "concept_scores",
     "correlated_normal",

@@ -89,7 +89,12 @@ class Attribution(gw.Explanation):
             )
         tokens = None
         if text and (spell := getattr(model.reader, "tokens", None)):
-            tokens = spell(data.x)
+            mask = data.x.get("attention_mask") if isinstance(data.x, dict) else None
+            real = (torch.ones_like(shown) if mask is None else mask).tolist()
+            tokens = [
+                [token if kept else "" for token, kept in zip(spell(ids), row, strict=True)]
+                for ids, row in zip(shown.tolist(), real, strict=True)
+            ]
         if model.hints.mean and model.hints.std and inputs is shown and shown.ndim == 4:
             mean, std = (
                 shown.new_tensor(v).view(-1, 1, 1) for v in (model.hints.mean, model.hints.std)

@@ -1,0 +1,270 @@
+"""One batch as every method sees it: points, baselines, and a score for any other point.
+
+Whatever is explained (a table, images, several inputs, token embeddings or a layer), a row is a
+flat vector of P numbers here, and there are K targets.
+"""
+
+import abc
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeVar
+
+import attrs
+import torch
+from torch import Tensor
+
+import glasswork as gw
+from glasswork import kit
+from glasswork_attribution._inputs import Inputs
+
+T = TypeVar("T")
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Targeted(gw.Explainer):
+    """An explainer with a choice of targets."""
+
+    target: Any = gw.setting(
+        None, "A class's number or name, or a list with one for each row. By default the predicted."
+    )
+    targets: Any = gw.setting(None, "Several targets for every row, or 'all'.")
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Attributor(Targeted):
+    """An explainer that solves a `Problem`.
+
+    Attributes:
+        differentiates: Whether it needs gradients, and so sees token ids as their embeddings.
+        averages: Whether several baseline rows are a background, and not one for each row.
+    """
+
+    differentiates: ClassVar[bool] = True
+    averages: ClassVar[bool] = False
+
+    layer: str | None = gw.setting(None, "Attribute to this layer's activation, not to the input.")
+    inputs: Any = gw.setting(None, "The keys or positions of the inputs to explain, of several.")
+
+    def explain(self, model: gw.Model, data: gw.Data) -> kit.Attribution:
+        """Explain one batch."""
+        problem = Problem.of(self, model, data)
+        values, diagnostics = self.attribute(problem)
+        return problem.result(values, diagnostics)
+
+    @abc.abstractmethod
+    def attribute(self, problem: "Problem") -> tuple[Tensor, dict[str, Any]]:
+        """Give (N, K, P) scores, and diagnostics whose tensors are (N, K)."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Contrastive(Attributor):
+    """An attributor that compares each row with a baseline."""
+
+    baseline: Any = gw.setting(
+        None,
+        "What stands for an absent feature: a number, a token id, one row or several. By default "
+        "the model's own, or zero.",
+    )
+
+
+@attrs.frozen(eq=False, slots=False)
+class Problem:
+    """A batch, in the space in which it is explained.
+
+    Attributes:
+        method: The explainer, for its settings.
+        data: The batch.
+        source: The model's own inputs.
+        space: What is varied, with the model that takes it: the same, or a layer and its head.
+        body: The half before that layer.
+    """
+
+    method: Attributor
+    data: gw.Data
+    source: Inputs
+    space: Inputs
+    body: gw.Body | None
+
+    @classmethod
+    def of(cls, method: Attributor, model: gw.Model, data: gw.Data) -> "Problem":
+        """Set up the batch, cutting the model where the method needs it."""
+        x = gw.tree.apply(Tensor.detach, data.x)
+        source, layer = Inputs.choose(model, x, method.inputs), method.layer
+        if layer is None and method.differentiates and (source.discrete or _table(source)):
+            layer = source.embedding()
+        if layer is None:
+            return cls(method, data, source, source, None)
+        body, head = model.split(layer)
+        with torch.no_grad():
+            return cls(method, data, source, Inputs.choose(head, body(x), None), body)
+
+    @property
+    def model(self) -> gw.Model:
+        """The model that takes the points."""
+        return self.space.model
+
+    @functools.cached_property
+    def points(self) -> Tensor:
+        """The rows, (N, P)."""
+        return flatten(self.space.tensors, 1)
+
+    @functools.cached_property
+    def baseline(self) -> Tensor:
+        """The baselines, (N, M, P). M is 1 unless the method averages over a background."""
+        given = getattr(self.method, "baseline", None)
+        parts = self.source.baselines(given, self.data, self.method.averages)
+        count = max(part.shape[1] for part in parts)
+        if any(part.shape[1] not in (1, count) for part in parts):
+            raise gw.SettingsError("The baselines of the inputs differ in their number of rows.")
+        shared = len(self.source.slots) == len(gw.tree.leaves(self.source.x)) or self.body is None
+        rows = max(map(len, parts)) if shared else len(self.points)
+        parts = [part.expand(rows, count, *part.shape[2:]) for part in parts]
+        if self.body is not None:
+            owner = torch.arange(rows, device=self.points.device).repeat_interleave(count)
+            x = self.source.swapped([part.flatten(0, 1) for part in parts], owner)
+            parts = [self.body.predict(x).unflatten(0, (rows, count))]
+        return flatten(parts, 2).expand(len(self.points), -1, -1)
+
+    @functools.cached_property
+    def output(self) -> Tensor:
+        """The model's output for the rows."""
+        return self.model.predict(self.space.x)
+
+    @functools.cached_property
+    def target(self) -> gw.Target:
+        """The resolved targets."""
+        target, targets = self.method.target, self.method.targets
+        if isinstance(target, gw.Target):
+            return target
+        if (target is None and targets is None) or len(self.points) == 1:
+            output = self.output
+        else:  # Only its shape matters.
+            output = self.model.predict(gw.tree.take(self.space.x, slice(1)))
+            output = output.expand(len(self.points), *output.shape[1:])
+        return gw.Target.resolve(self.source.model, self.data, target, targets, output)
+
+    @functools.cached_property
+    def at_points(self) -> Tensor:
+        """The targets' scores for the rows, (N, K)."""
+        return wide(self.target.score(self.output))
+
+    @functools.cached_property
+    def at_baseline(self) -> Tensor:
+        """The targets' mean scores for the baselines, (N, K)."""
+        baseline, (rows, count, _) = self.baseline, self.baseline.shape
+        if baseline.stride(0) == 0 and len(gw.tree.leaves(self.space.x)) == len(self.space.slots):
+            outputs = self.model.predict(self.space.swapped(self.unflatten(baseline[0])))
+            each = [self.target.score(out.expand(rows, *out.shape)) for out in outputs]
+            return wide(torch.stack(each)).mean(0)
+
+        def run(flat: Tensor) -> Tensor:
+            return self.score(baseline[flat // count, flat % count], flat // count)
+
+        with torch.no_grad():
+            return torch.cat(list(self.each(run, rows * count))).view(rows, count, -1).mean(1)
+
+    def unflatten(self, points: Tensor) -> list[Tensor]:
+        """Give (..., P) the shapes of the explained tensors."""
+        shapes = [tensor.shape[1:] for tensor in self.space.tensors]
+        parts = points.split([shape.numel() for shape in shapes], -1) if shapes[1:] else [points]
+        return [p.reshape(*p.shape[:-1], *s) for p, s in zip(parts, shapes, strict=True)]
+
+    def score(self, points: Tensor, rows: Tensor, model: gw.Model | None = None) -> Tensor:
+        """Score (n, P) points that stand in for `rows` of the batch, in one pass. Gives (n, K)."""
+        output = (model or self.model).forward(self.space.swapped(self.unflatten(points), rows))
+        return wide(self.target.score(output, rows))
+
+    def each(self, function: Callable[[Tensor], T], count: int) -> Iterator[T]:
+        """Yield `function` of the numbers below `count`, as many at a time as suit one pass."""
+
+        def run(some: slice) -> T:
+            return function(torch.arange(some.start, some.stop, device=self.points.device))
+
+        return self.model.in_batches(run, count, self.space.x)
+
+    def zeros(self) -> Tensor:
+        """Make (N, K, P) scores to add to."""
+        rows, size = self.points.shape
+        return wide(self.points.new_zeros(())).new_zeros((rows, self.target.index.shape[1], size))
+
+    def incompleteness(self, values: Tensor) -> dict[str, Tensor]:
+        """Report how far the scores' sum is from the change of the output, and that change."""
+        change = self.at_points - self.at_baseline
+        return {"completeness_error": (values.sum(-1) - change).abs(), "output_change": change}
+
+    def result(self, values: Tensor, diagnostics: dict[str, Any]) -> kit.Attribution:
+        """Give (N, K, P) scores the form of the input."""
+        source, target, axes = self.source, self.target, None
+        parts, first = self.unflatten(values), self.source.tensors[0]
+        packed = source.pack
+        if self.body is not None:
+            if source.discrete and parts[0].shape[2:-1] == first.shape[1:]:
+                parts = [parts[0].sum(-1).masked_fill(source.padding().unsqueeze(1), 0)]
+            elif self.method.layer is None:
+                owners = torch.tensor(source.model.hints.owners, device=values.device)
+                total = values.new_zeros(*values.shape[:2], first.shape[1])
+                parts = [total.index_add_(2, owners, values)]
+            else:
+                packed, axes = self.space.pack, _layer_axes(parts[0][:, 0], first)
+
+        def shown(tensor: Tensor) -> Tensor:
+            return tensor if target.several else tensor[:, 0]
+
+        return kit.Attribution.of(
+            source.model,
+            self.data,
+            target,
+            packed([shown(part) for part in parts]),
+            inputs=source.pack(source.tensors) if axes is None else first,
+            axes=axes,
+            **gw.tree.apply(shown, diagnostics),
+        )
+
+
+def _table(source: Inputs) -> bool:
+    return source.model.hints.owners is not None and isinstance(source.x, Tensor)
+
+
+def _layer_axes(activation: Tensor, x: Tensor) -> tuple[str, ...]:
+    if activation.ndim == x.ndim == 4:
+        last = activation.shape[1] * x.shape[3] == activation.shape[2] * x.shape[2]
+        first = activation.shape[2] * x.shape[3] == activation.shape[3] * x.shape[2]
+        return (
+            ("height", "width", "channel") if last and not first else ("channel", "height", "width")
+        )
+    return (*(f"axis_{axis}" for axis in range(activation.ndim - 2)), "unit")[: activation.ndim - 1]
+
+
+def flatten(tensors: list[Tensor], start: int) -> Tensor:
+    """Join tensors along all their axes from `start`."""
+    flat = [tensor.reshape(*tensor.shape[:start], -1) for tensor in tensors]
+    return flat[0] if len(flat) == 1 else torch.cat(flat, -1)
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """Give at least single precision, for sums."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def require_gradient(scores: Tensor) -> None:
+    """Refuse a model whose output does not come from its input through torch."""
+    if not scores.requires_grad:
+        raise gw.ModelError(
+            "The model's output has no gradient: it detaches, turns gradients off or leaves torch. "
+            "Use kernel_shap, lime, occlusion or ablation, which need none."
+        )
+
+
+def gradients(scores: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+    """Differentiate (n, K) scores. Gives (n, K, ...) for each leaf."""
+    require_gradient(scores)
+    last = scores.shape[1] - 1
+    found = [
+        torch.autograd.grad(
+            scores[:, k].sum(), leaves, retain_graph=k < last, materialize_grads=True
+        )
+        for k in range(last + 1)
+    ]
+    return [
+        wide(torch.stack(g, 1) if last else g[0].unsqueeze(1)) for g in zip(*found, strict=True)
+    ]

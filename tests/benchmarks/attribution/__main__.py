@@ -1,0 +1,22 @@
+"""Attribution beside Captum and shap: python -m tests.benchmarks.attribution [part ...]."""
+
+import sys
+import warnings
+
+from tests.benchmarks import timing
+from tests.benchmarks.attribution import networks, overhead, tables
+
+PARTS = {
+    "images": networks.images,
+    "layers": networks.layers,
+    "text": networks.text,
+    "tables": tables.surrogates,
+    "others": tables.others,
+    "overhead": overhead.calls,
+    "memory": overhead.memory,
+}
+
+warnings.simplefilter("ignore")
+print(timing.machine(), "\n")
+for name in sys.argv[1:] or PARTS:
+    PARTS[name]()

@@ -1,0 +1,269 @@
+"""Models that break other libraries, with every method that they can affect."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import glasswork as gw
+from glasswork.testing import check_explainer, untouched
+from tests import models
+
+GRADIENT = [
+    "saliency",
+    "input_x_gradient",
+    "integrated_gradients",
+    "deeplift",
+    "gradient_shap",
+    "smoothgrad",
+]
+REMOVAL = ["occlusion", "ablation", "shapley_sampling", "kernel_shap", "lime"]
+ALL = GRADIENT + REMOVAL
+CLOSE = {"atol": 2e-5, "rtol": 1e-3}
+
+
+def values(name, model, x, **settings):
+    return gw.explain(name, model, x, **settings).values
+
+
+@pytest.mark.parametrize("name", [*ALL, "grad_cam"])
+def test_in_place_and_reused_activations_in_train_mode(name):
+    x, hard = torch.randn(2, 3, 4, 4), models.Residual(in_place=True, shared=True)
+    with untouched(hard):
+        assert_close(values(name, hard, x), values(name, models.Residual().eval(), x), **CLOSE)
+
+
+@pytest.mark.parametrize("layer", ["blocks.0.norm", "blocks.0.conv2"])
+def test_layers_whose_output_is_later_changed_in_place(layer):
+    x = torch.randn(2, 3, 4, 4)
+    twins = (
+        values("layer_integrated_gradients", models.Residual(f), x, layer=layer)
+        for f in (True, False)
+    )
+    assert_close(*twins, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "last", [lambda t: t, torch.sigmoid, lambda t: t.softmax(1), lambda t: F.log_softmax(t, dim=1)]
+)
+def test_deeplift_is_complete_through_functions(last):
+    module = models.Calls(models.Residual(True, True), lambda net, x: last(F.gelu(3 * net(x))))
+    result = gw.explain("deeplift", module, torch.randn(3, 3, 6, 6))
+    assert result.diagnostics["completeness_error"].max() < 1e-5
+
+
+def test_each_call_of_a_shared_encoder_is_attributed():
+    net, x = models.Siamese(), torch.randn(3, 6)
+    parts = [
+        values("layer_integrated_gradients", net, x, layer=f"encoder#{i}", target=0) for i in (0, 1)
+    ]
+    assert_close(sum(parts).sum(1), (net(x) - net(0 * x))[:, 0], **CLOSE)
+    with pytest.raises(gw.LayerError, match="runs 2 times"):
+        values("layer_integrated_gradients", net, x, layer="encoder")
+
+
+def test_integrated_gradients_refines_until_complete():
+    net = nn.Sequential(nn.Linear(6, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 2))
+    nn.init.normal_(net[0].bias, std=0.002)
+    x = torch.randn(8, 6)
+    coarse, fine = (
+        gw.explain("integrated_gradients", net, x, steps=s).diagnostics for s in (20, None)
+    )
+    assert (coarse["completeness_error"] / coarse["output_change"].abs()).median() > 0.05
+    assert (fine["completeness_error"] / fine["output_change"].abs()).max() < 0.011
+    assert fine["steps"].max() < 300
+
+
+class Patches(nn.Module):
+    """Scores a bright 4 x 4 patch, with its feature map in one of three layouts."""
+
+    def __init__(self, layout):
+        super().__init__()
+        self.layout, self.embed = layout, nn.Linear(48, 4, bias=False)
+        self.convolve, self.norm = nn.Conv2d(3, 4, 4, 4, bias=False), nn.LayerNorm(4)
+        self.attend, self.last = nn.MultiheadAttention(4, 1, batch_first=True), nn.Linear(4, 4)
+        nn.init.constant_(self.convolve.weight, 0.1)
+        nn.init.constant_(self.embed.weight, 0.1).data[1:].zero_()
+        self.attend.in_proj_weight.data = torch.cat([torch.zeros(8, 4), torch.eye(4)])
+        self.attend.out_proj.weight.data = self.last.weight.data = torch.eye(4)
+
+    def forward(self, x):
+        if self.layout == "channels_first":
+            return self.convolve(x).mean((2, 3))
+        patches = x.unfold(2, 4, 4).unfold(3, 4, 4).permute(0, 2, 3, 1, 4, 5).flatten(3)
+        if self.layout == "channels_last":
+            return self.embed(patches).mean((1, 2))
+        tokens = self.norm(F.pad(self.embed(patches.flatten(1, 2)), (0, 0, 1, 0)))
+        return self.last(self.attend(tokens, tokens, tokens)[0])[:, 0]
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last", "tokens"])
+@pytest.mark.parametrize("width", [16, 24])
+def test_grad_cam_finds_a_planted_patch(layout, width):
+    x = torch.zeros(1, 3, 16, width)
+    x[..., 4:8, 12:16] = 1
+    cam = values("grad_cam", Patches(layout), x, target=0)[0].sum(0)
+    row, column = divmod(cam.argmax().item(), width)
+    assert (row // 4, column // 4) == (1, 3)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_outputs_in_containers_and_with_positions(name):
+    net, x = models.mlp(outputs=6), torch.randn(2, 6)
+    packed = models.Calls(net, lambda net, x: models.Returned(x, net(x).view(-1, 2, 3)))
+    assert_close(values(name, packed, x, target=(1, 1)), values(name, net, x, target=4), **CLOSE)
+
+
+@pytest.mark.parametrize("name", [n for n in ALL if n not in ("saliency", "smoothgrad")])
+@pytest.mark.parametrize("last", [torch.squeeze, torch.sigmoid])
+def test_one_logit_gives_its_classes_opposite_signs(name, last):
+    module = models.Calls(models.mlp(outputs=1), lambda net, x: last(net(x)))
+    both = values(name, module, torch.randn(1, 6), targets=[0, 1])
+    assert both.abs().max() > 0
+    assert_close(both[:, 0], -both[:, 1], **CLOSE)
+
+
+def test_no_softmax_is_applied_twice():
+    net, x = models.mlp(), torch.randn(4, 6)
+    forms = (net, nn.Sequential(net, nn.Softmax(1)), nn.Sequential(net, nn.LogSoftmax(1)))
+    for form in forms:
+        curves = gw.explain("compare", form, x, explainers=["lime"], checks="deletion").curves
+        assert_close(curves["deletion"][:, 0, 0], net(x).softmax(1).amax(1))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_padding_scores_nothing_and_changes_nothing(name):
+    module, x, masks = models.Text(), models.tokens((5, 3)), []
+    module.register_forward_pre_hook(
+        lambda _, a, k: masks.append(k["attention_mask"]), with_kwargs=True
+    )
+    padded = values(name, module, x, baseline=1) if name in REMOVAL else values(name, module, x)
+    assert {tuple(row) for mask in masks for row in mask.tolist()} == {(1,) * 5, (1, 1, 1, 0, 0)}
+    assert (padded[1, 3:] == 0).all()
+    alone = {key: tensor[1:, :3] for key, tensor in x.items()}
+    short = (
+        values(name, module, alone, baseline=1) if name in REMOVAL else values(name, module, alone)
+    )
+    assert_close(padded[1:, :3], short, **CLOSE)
+
+
+@pytest.mark.parametrize("inverted", [False, True])
+def test_a_mask_of_any_name_and_polarity(inverted):
+    net, x = models.Text(), models.tokens()
+    ids, mask = x.values()
+    module = models.Calls(net, lambda net, pair: net(pair[0], pair[1] != inverted))
+    found = values("kernel_shap", module, (ids, mask.bool() ^ inverted), baseline=1)
+    assert_close(found, values("kernel_shap", net, x, baseline=1), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "name", ["integrated_gradients", "deeplift", "kernel_shap", "occlusion", "smoothgrad"]
+)
+def test_text_and_series_conform(name):
+    check_explainer(name, models.Text(), models.tokens((5, 3, 4, 5, 2, 5, 4)))
+    check_explainer(name, models.Recurrent(), torch.randn(7, 3, 3))
+
+
+@pytest.mark.parametrize("name", [n for n in ALL if n != "smoothgrad"])
+def test_several_inputs_keep_their_keys(name):
+    net, x = models.mlp(), torch.randn(2, 6)
+    parts = {"labs": x[:, :4], "vitals": x[:, 4:], "mask": torch.ones(2, 1)}
+    found = values(name, lambda labs, vitals, mask: net(torch.cat([labs, vitals], 1) * mask), parts)
+    assert list(found) == ["labs", "vitals"]
+    assert_close(torch.cat(list(found.values()), 1), values(name, net, x), **CLOSE)
+
+
+def wrappers(module, x):
+    with warnings.catch_warnings(action="ignore"):
+        compiled = torch.compile(module, backend="eager")
+        compiled(x)
+        inner = nn.Sequential(module[0], module[1], torch.compile(module[2], backend="eager"))
+        return {
+            "parallel": nn.DataParallel(module),
+            "compiled": compiled,
+            "compiled inside": inner,
+            "script": torch.jit.script(module),
+        }
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_parallel_compiled_and_scripted_modules():
+    module, x = models.mlp(), torch.randn(5, 6)
+    for kind, wrapped in wrappers(module, x).items():
+        assert gw.wrap(wrapped).layers() == ["0", "1", "2"]
+        with untouched(wrapped):
+            for name in ("integrated_gradients", "kernel_shap", "saliency"):
+                assert_close(values(name, wrapped, x), values(name, module, x), **CLOSE)
+        if kind == "script":
+            with pytest.raises(gw.LayerError, match="did not run"):
+                values("saliency", wrapped, x, layer="1")
+        else:
+            assert_close(*(values("deeplift", m, x, layer="0") for m in (wrapped, module)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("name", [*ALL, "grad_cam"])
+def test_other_precisions(name, dtype, tmp_path):
+    module, x = models.Residual().to(dtype), torch.randn(2, 3, 4, 4)
+    with untouched(module):
+        result = gw.explain(name, module, x, target=0)
+    result.plot()
+    gw.save(result, tmp_path / "result.glass")
+    found, expected = (
+        gw.load(tmp_path / "result.glass").values.float(),
+        values(name, models.Residual(), x, target=0),
+    )
+    assert (found - expected).norm() < 0.35 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_model_that_refuses_more_than_16_rows(name):
+    def small(net, x):
+        if len(x) > 16:
+            raise RuntimeError("too many rows")
+        return net(x)
+
+    net, x = models.mlp(), torch.randn(40, 6)
+    settings = {"steps": 500} if name == "integrated_gradients" else {}
+    found = values(name, models.Calls(net, small), x, **settings)
+    assert_close(found, values(name, net, x, **settings), atol=2e-4, rtol=1e-3)
+
+
+def test_the_largest_pass_does_not_grow_with_rows_or_steps():
+    net = nn.Sequential(nn.Linear(6, 20_000), nn.ReLU(), nn.Linear(20_000, 2))
+    seen, largest = models.count_rows(net[0]), []
+    for rows, steps in ((8, 50), (80, 50), (8, 500)):
+        values("integrated_gradients", net, torch.randn(rows, 6), steps=steps)
+        largest.append(max(seen))
+    assert len(set(largest)) == 1
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_pass_that_raises_midway(name):
+    def fail(net, x):
+        if seen:
+            raise KeyboardInterrupt
+        return net(x)
+
+    module = models.Calls(models.mlp(), fail)
+    seen = models.count_rows(module.inner[0])
+    layer = {} if name == "smoothgrad" else {"layer": "inner.0"}
+    with untouched(module), pytest.raises(KeyboardInterrupt):
+        values(name, module, torch.randn(3, 6), **layer)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*ALL, "grad_cam"])
+def test_cuda_matches_the_cpu(name):
+    cases = [(models.Residual(True, True), torch.randn(2, 3, 96, 96))]
+    if name != "grad_cam":
+        cases += [(models.Recurrent(), torch.randn(2, 4, 3)), (models.Text(), models.tokens())]
+    enabled = torch.backends.cudnn.enabled
+    for module, x in cases:
+        expected = values(name, module, x, target=0)
+        found = values(name, gw.wrap(module, device="cuda"), x, target=0)
+        assert (found - expected).norm() < 0.05 * expected.norm()
+    assert torch.backends.cudnn.enabled == enabled
