@@ -49,16 +49,22 @@ class Probing(gw.Editor):
     strength: float | None = gw.setting(
         None,
         "How many standard deviations an edit may move the layer to save one unit of the probe's "
-        "loss. By default 2 for the distance 'spread', and otherwise 10.",
+        "loss. By default from 2 to 100, by how well the layer encodes each concept.",
         above=0,
         at_most=1e6,
     )
     seed: int = gw.setting(0, "Seeds the held-out rows and every draw.", at_least=0)
 
-    def steering(self, usual: Distance) -> Nearest:
-        """Fill in the defaults of the edit."""
-        distance = self.distance or usual
-        return Nearest(distance, float(self.strength or (2 if distance == "spread" else 10)))
+    def steering(self, probe: Probe, *, tuned: bool) -> Nearest:
+        """Fill in the defaults of the edit, for a head that is `tuned` on it or is not.
+
+        An untuned head is misled by a long move towards a concept that the layer hardly encodes.
+        """
+        distance = self.distance or ("euclidean" if tuned else "spread")
+        least = 2.0 if distance == "spread" else 10.0
+        trusted = (min(max((share - 0.15) / 0.5, 0), 1) for share in probe.explained)
+        usual = (10.0 if tuned else least * (100 / least) ** trust for trust in trusted)
+        return Nearest(distance, tuple(float(self.strength or amount) for amount in usual))
 
     def fit(self, study: Study, training: Readings, held: Readings) -> tuple[Tap, dict[str, float]]:
         """Probe each site, and choose one. Also give each layer's held-out loss."""
@@ -132,7 +138,8 @@ class ConceptProbe(Probing):
         study = Study.of(model, data, self.seed, kinds=self.kinds)
         training, held = self.read(study, sites(study.network.isolated(), study.first, self.layer))
         tap, layers = self.fit(study, training, held)
-        return assemble(study, tap, self.steering("spread"), training, held, layers)
+        steering = self.steering(tap.probe, tuned=False)
+        return assemble(study, tap, steering, training, held, layers)
 
 
 def _deepest_good(losses: dict[Site, Tensor]) -> Site:
@@ -175,15 +182,18 @@ def assemble(
     prior = base_rates(concepts, training.values).expand_as(raw)
     gains = concepts.loss(prior, held.values) - concepts.loss(raw, held.values)
     scores = kit.concept_scores(concepts, tap.values(features), codes_of(concepts, held.values))
+    encoded = [
+        name
+        for k, (name, score) in enumerate(scores.items())
+        if (score["auroc"] > 0.5 or score["r2"] > 0) and _exceeds(gains[known[:, k], k], 2)
+    ]
     moves = _movable(tap, steering, features[:_TRIAL_ROWS])
     report = ProbeReport(
         dims=("concept", "score"),
         layer=tap.site.layer,
         layers=layers,
         scores=scores,
-        encoded=tuple(
-            n for k, n in enumerate(concepts.names) if _exceeds(gains[known[:, k], k], 2)
-        ),
+        encoded=tuple(encoded),
         movable=tuple(name for name, moved in zip(concepts.names, moves, strict=True) if moved),
         diagnostics={"training_rows": len(training.values), "held_out_rows": len(features)},
     )

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import attrs
 import torch
@@ -18,19 +18,27 @@ from glasswork_interventions.model import Cut, Intervener, ProbedModel, Tap
 from glasswork_interventions.outcome import Outcome
 from glasswork_interventions.reports import ProbeReport, TuningReport
 from glasswork_interventions.site import Site, sites
-from glasswork_interventions.steering import Appended, Distance, Edit, Nearest
+from glasswork_interventions.steering import Appended, Edit, Nearest
 from glasswork_interventions.study import Cache, Labelled, Study
 from glasswork_interventions.training import Checked, reaching, trainable, tune, usual_rate
 
-_INHERITED = ("probe", "hidden", "penalty", "distance", "strength")
+_ANCHOR_ROWS = 500
 _ENOUGH_CHECKS, _MOST_DRAWS = 2000, 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
-    """Labelled rows, as inputs or at the cut, with the values given and their shift if known."""
+class Kept:
+    """Rows as a `Cut`, or as inputs where the body trains, with the untuned model's logits."""
 
-    rows: Labelled[Any]
+    source: Any
+    original: Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Labelled rows, with the values given and their shift if known."""
+
+    rows: Labelled[Kept]
     given: Tensor
     shift: Tensor | None
 
@@ -68,7 +76,6 @@ class Finetuning(Probing):
     """What the three kinds of fine-tuning share. A probed model brings its layer and probe."""
 
     needs = ("y", "concepts")
-    usual_distance: ClassVar[Distance] = "euclidean"
     body_rate: ClassVar[float] = (
         0.1  # A body that moves fast overfits, and leaves its probe behind.
     )
@@ -83,6 +90,12 @@ class Finetuning(Probing):
         "The share of concepts corrected in each row. By default any number, from none to all.",
         above=0,
         at_most=1,
+    )
+    anchor: float | None = gw.setting(
+        None,
+        "The weight of a loss that holds predictions without interventions near the original's. "
+        "By default 500 divided by the training rows; 0 turns it off.",
+        at_least=0,
     )
     epochs: int = gw.setting(100, "The most epochs.", at_least=1)
     patience: int = gw.setting(6, "Epochs without a held-out gain before stopping.", at_least=1)
@@ -110,19 +123,28 @@ class Finetuning(Probing):
         self, run: Run, study: Study, readings: tuple[Readings, Readings]
     ) -> tuple[Tap, Nearest | Appended]:
         """Give the tuned model's probe and edit."""
-        return run.tap, self.steering(self.usual_distance)
+        return run.tap, self.steering(run.tap.probe, tuned=True)
 
     def edit(self, model: gw.Model, data: gw.Data) -> ProbedModel:
         """Probe the model unless it is probed, and fine-tune it."""
-        tap = None
         if isinstance(model, ProbedModel):
-            said = model.provenance.settings if model.provenance else {}
-            unset = [key for key in _INHERITED if getattr(self, key) is None and key in said]
             anew = self.probe or self.penalty or self.kinds or self.layer not in (None, model.layer)
-            tap = None if anew else model.reading
-            self = attrs.evolve(
-                self, layer=self.layer or model.layer, **{k: said[k] for k in unset}
-            )
+            return self._inheriting(model)._edit(model, data, None if anew else model.reading)
+        return self._edit(model, data, None)
+
+    def _inheriting(self, model: ProbedModel) -> Self:
+        """Take the layer and the kind of probe from a probed model, and what its user set."""
+        probe, edit = model.reading.probe, model.steering
+        found: dict[str, Any] = {
+            "layer": model.layer,
+            "probe": "linear" if probe.linear else "nonlinear",
+        }
+        if isinstance(edit, Nearest):
+            found["distance"] = None if edit.distance == "spread" else edit.distance
+            found["strength"] = model.provenance and model.provenance.settings.get("strength")
+        return attrs.evolve(self, **{k: v for k, v in found.items() if getattr(self, k) is None})
+
+    def _edit(self, model: gw.Model, data: gw.Data, tap: Tap | None) -> ProbedModel:
         with trainable(model.module):
             concepts = tap and tap.concepts
             study = Study.of(model, data, self.seed, kinds=self.kinds, concepts=concepts)
@@ -143,9 +165,15 @@ class Finetuning(Probing):
         site = tap.site if tap else places[0]
         body, head = network.split(site.layer)
         early, late = self._parameters(study, site, body, head)
-        keep: Callable[[Any], Any] = (
-            (lambda x: x) if self.whole else lambda x: Cut.of(body, site, x)
-        )
+        original = study.network.copy().isolated()
+
+        def keep(x: Any) -> Kept:
+            if self.whole:
+                return Kept(x, outcome.raw(original.predict(x)))
+            cut = Cut.of(body, site, x)
+            output = cut.resume(original.split(site.layer)[1], site, 0 * cut.features)
+            return Kept(cut, outcome.raw(output))
+
         training = Cache(study, study.training, keep, self.seed, 0.8)
         held = Cache(study, study.held, keep, self.seed, 0.2)
         if not self.whole:
@@ -155,16 +183,17 @@ class Finetuning(Probing):
             tap, layers = self.fit(study, *readings)
         if any(part.codes.isnan().all() for part in readings):
             raise gw.DataError("Too few rows have a label in y to fine-tune and to check it.")
-        steer = self.steering(self.usual_distance).bind(study.concepts, tap.probe, network.device)
+        steer = self.steering(tap.probe, tuned=True).bind(study.concepts, tap.probe, network.device)
         run = Run(outcome, tap, body, head, steer)
         late += self.extras(run, readings[0])
         rate = self.learning_rate or usual_rate(late)
         slower = self.body_rate * min(usual_rate(early + late) / usual_rate(late), 1)
         rows = len(readings[0].values)
         size = self.batch_size or min(max(rows // 16, 16), 128)
+        anchor = _ANCHOR_ROWS / rows if self.anchor is None else self.anchor
         history, before, after = tune(
             [(late, rate), (early, rate * slower)],
-            lambda batch: self._learn(run, batch, early + late),
+            lambda batch: self._learn(run, batch, early + late, anchor),
             lambda: self._minibatches(run, training, size),
             self._checker(run, held, len(readings[1].values)),
             outcome,
@@ -197,7 +226,7 @@ class Finetuning(Probing):
             )
         return theirs, ours
 
-    def _drawn(self, run: Run, rows: Labelled[Any], generator: torch.Generator) -> Batch:
+    def _drawn(self, run: Run, rows: Labelled[Kept], generator: torch.Generator) -> Batch:
         """Draw an intervention for each row. While the body is fixed, solve them all at once."""
         concepts, count = run.tap.concepts, len(rows.values)
         counts = torch.randint(len(concepts) + 1, (count, 1), generator=generator, device="cpu")
@@ -208,14 +237,14 @@ class Finetuning(Probing):
             if self.strategy == "random":  # It needs nothing from the model.
                 source: Any = _Blind(rows.values)
             else:
-                source = Intervener(run.tap, run.head, run.steer, run.cut(rows.content))
+                source = Intervener(run.tap, run.head, run.steer, run.cut(rows.content.source))
             start = strategies.situation_of(run.head, concepts, source, rows.values, generator)
             given = strategies.reveal(self.strategy, start, counts)
-            fixed = isinstance(rows.content, Cut) and not run.extras
-            shift = run.steer(rows.content.features, given).shift if fixed else None
+            fixed = not self.whole and not run.extras
+            shift = run.steer(rows.content.source.features, given).shift if fixed else None
         return Batch(rows, given, shift)
 
-    def _minibatches(self, run: Run, cache: Cache[Any], size: int) -> Iterator[Batch]:
+    def _minibatches(self, run: Run, cache: Cache[Kept], size: int) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(int(torch.randint(2**31, (), device="cpu")))
         for rows in cache:
             batch = self._drawn(run, rows, generator)
@@ -227,21 +256,28 @@ class Finetuning(Probing):
 
         def call(rows: slice) -> Any:
             part = gw.tree.take(batch, rows)
-            return function(run.cut(part.rows.content), part)
+            return function(run.cut(part.rows.content.source), part)
 
-        content = batch.rows.content
+        content = batch.rows.content.source
         model, like = (run.body, content) if self.whole else (run.head, content.state)
         return list(model.in_batches(call, len(batch.given), like))
 
-    def _learn(self, run: Run, batch: Batch, parameters: list[nn.Parameter]) -> list[Tensor]:
+    def _learn(
+        self, run: Run, batch: Batch, parameters: list[nn.Parameter], anchor: float
+    ) -> list[Tensor]:
         def learn(cut: Cut, part: Batch) -> Tensor:
-            loss = self.loss(run, cut, part).sum() / len(batch.given)
+            loss = self.loss(run, cut, part).sum()
+            if anchor:
+                labels, original = run.outcome.labels, part.rows.content.original
+                drift = labels.loss(run.raw(cut), labels.probabilities(original)).mean(1)
+                loss = loss + anchor * drift.sum()
+            loss = loss / len(batch.given)
             torch.autograd.backward(loss, inputs=parameters)
             return loss.detach()
 
         return self._passes(run, batch, learn)
 
-    def _checker(self, run: Run, held: Cache[Any], rows: int) -> Callable[[], Checked]:
+    def _checker(self, run: Run, held: Cache[Kept], rows: int) -> Callable[[], Checked]:
         """Make the held-out check, which meets the same interventions after every epoch."""
         draws = min(max(_ENOUGH_CHECKS // rows, 1), _MOST_DRAWS)
 
@@ -271,5 +307,5 @@ class _Blind:
     concepts: Tensor
 
 
-def _pooled(cache: Iterable[Labelled[Cut]], site: Site) -> Readings:
-    return joined(Labelled({site: r.content.features}, r.values, r.codes) for r in cache)
+def _pooled(cache: Iterable[Labelled[Kept]], site: Site) -> Readings:
+    return joined(Labelled({site: r.content.source.features}, r.values, r.codes) for r in cache)

@@ -48,7 +48,6 @@ class Surface:
     gram: Tensor  # (D, D)
     mixing: Tensor  # (W, hidden)
     noise: Tensor  # (W,)
-    strength: float
 
     def moved(self, start: Start, b: Tensor) -> Tensor:
         """Give the change of the units along a straight line, for (N, D) or (N, S, D)."""
@@ -72,7 +71,7 @@ class Surface:
     def objective(self, start: Start, b: Tensor) -> Tensor:
         """Evaluate Eq. 6.2."""
         units, _, length = self._units(start, b)
-        return length[:, 0] / self.strength + start.wishes.loss(self._logits(start, units))
+        return length[:, 0] + start.wishes.loss(self._logits(start, units))
 
     def linearised(self, start: Start, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Give the tangent probe's (N, S, D) weights, their Gram matrix, and its logits at 0."""
@@ -100,12 +99,12 @@ def solve(surface: Surface, start: Start) -> tuple[Tensor, Tensor, Tensor]:
     rows, converged = torch.arange(len(b), device=b.device), objective.isfinite()
     for _ in range(_MOST_STEPS):
         weights, gram, logits = surface.linearised(start, b)
-        a = newton.solve(gram, logits, start.wishes, surface.strength, a)[0]
+        a = newton.solve(gram, logits, start.wishes, a)[0]
         moved = newton.times(gram, a)
         length = vecdot(a, moved).clamp(min=0).sqrt()
-        promised = objective - length / surface.strength - start.wishes.loss(logits + moved)
+        promised = objective - length - start.wishes.loss(logits + moved)
         step = newton.times(weights.mT, a) - b
-        going = promised > _TOLERANCE * objective
+        going = promised > _TOLERANCE * (objective + 1e-3)
         size = going.to(b.dtype)
         for _ in range(_MOST_HALVINGS):
             trial = surface.objective(start, b + size[:, None] * step)

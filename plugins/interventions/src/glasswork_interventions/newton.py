@@ -1,6 +1,6 @@
 """The edit for a linear probe: a convex problem with one unknown for each given concept.
 
-Each row minimises Eq. 6.2, `|d| / strength + loss(logits + W d)`. The minimiser is `d = W'a`, so
+Each row minimises Eq. 6.2, `|d| + strength * loss(logits + W d)`. The minimiser is `d = W'a`, so
 that only the Gram matrix `G = W W'` of the given concepts' weights enters, whatever the layer's
 width. Shapes are (rows, S) for S given columns, and (rows, S, S).
 """
@@ -25,12 +25,14 @@ class Wishes:
 
     Attributes:
         values: A probability, or a standardised value. 0 in padding.
+        strength: The weight of each column's loss.
         binary: 1 for the columns of binary concepts, else 0.
         continuous: 1 for those of continuous concepts. None if there are none.
         siblings: Whether two columns are levels of one categorical concept. None if there are none.
     """
 
     values: Tensor
+    strength: Tensor
     binary: Tensor
     continuous: Tensor | None = None
     siblings: Tensor | None = None
@@ -45,13 +47,13 @@ class Wishes:
         return torch.where(categorical, logits - totals, 0), categorical
 
     def loss(self, logits: Tensor) -> Tensor:
-        """Sum the cross-entropies and halved squared errors of each row."""
+        """Add up the weighted cross-entropies and halved squared errors of each row."""
         terms = self.binary * (F.softplus(logits, threshold=36) - self.values * logits)
         if self.continuous is not None:
             terms = terms + self.continuous * (logits - self.values).square() / 2
         if self.siblings is not None:
             terms = terms - self.values * self._log_shares(logits)[0]
-        return terms.sum(-1)
+        return _dot(terms, self.strength)
 
     def derivatives(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Give the loss's gradient, and its Hessian (only the diagonal, if that is all of it)."""
@@ -64,7 +66,8 @@ class Wishes:
             shares = log_shares.exp() * categorical
             said = said + shares
             hessian = (hessian + shares).diag_embed() - self.siblings * _outer(shares, shares)
-        return said - self.values, hessian
+        strength = self.strength if hessian.ndim == 2 else self.strength[..., None]
+        return self.strength * (said - self.values), strength * hessian
 
 
 def _outer(one: Tensor, other: Tensor) -> Tensor:
@@ -81,22 +84,22 @@ def _dot(one: Tensor, other: Tensor) -> Tensor:
 
 
 def solve(
-    gram: Tensor, logits: Tensor, wishes: Wishes, strength: float, start: Tensor | None = None
+    gram: Tensor, logits: Tensor, wishes: Wishes, start: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Find each row's `a` by damped Newton steps, and tell whether it converged."""
     pull = wishes.derivatives(logits)[0]
     force = _dot(pull, times(gram, pull))
     found, converged = torch.zeros_like(logits), force.isfinite()
     # The distance has a corner at 0. A row stays there unless the loss falls more steeply.
-    rows = (converged & (force * strength**2 > 1 + 1e-9)).nonzero()[:, 0]
+    rows = (converged & (force > 1 + 1e-9)).nonzero()[:, 0]
     if len(rows) < len(logits):
         gram, logits, wishes, pull = gram[rows], logits[rows], wishes[rows], pull[rows]
     point = _Point(gram, logits, wishes, *(torch.zeros_like(logits),) * 2, wishes.loss(logits))
-    point = _leave_corner(point, pull, strength, None if start is None else start[rows])
+    point = _leave_corner(point, pull, None if start is None else start[rows])
     for _ in range(_MOST_STEPS):
         if not len(rows):
             break
-        step, change, slope = _newton(point, strength)
+        step, change, slope = _newton(point)
         done = slope.abs() <= _DECREMENT * point.objective
         if done.any():
             found[rows[done]] = (point.a + step)[done]
@@ -105,7 +108,7 @@ def solve(
                 (point, rows, step, change, slope), rest
             )
         size = ((_LONGEST_STEP + point.moved.abs().amax(-1)) / change.abs().amax(-1)).clamp(max=1)
-        point = _backtrack(point, step, change, slope, size, strength)
+        point = _backtrack(point, step, change, slope, size)
     found[rows], converged[rows] = point.a, False
     return found, converged
 
@@ -121,9 +124,9 @@ class _Point:
     moved: Tensor
     objective: Tensor
 
-    def at(self, a: Tensor, moved: Tensor, strength: float) -> "_Point":
+    def at(self, a: Tensor, moved: Tensor) -> "_Point":
         distance = _dot(a, moved).clamp(min=0).sqrt()
-        objective = distance / strength + self.wishes.loss(self.logits + moved)
+        objective = distance + self.wishes.loss(self.logits + moved)
         return _Point(self.gram, self.logits, self.wishes, a, moved, objective)
 
     def or_else(self, keep: Tensor, other: "_Point") -> "_Point":
@@ -135,47 +138,45 @@ class _Point:
         )
 
 
-def _leave_corner(corner: _Point, pull: Tensor, strength: float, start: Tensor | None) -> _Point:
+def _leave_corner(corner: _Point, pull: Tensor, start: Tensor | None) -> _Point:
     """Find a point below the corner's objective, so that descent can never return to it."""
     change = -times(corner.gram, pull)
     force = -_dot(pull, change)
-    slope = force.sqrt() / strength - force
+    slope = force.sqrt() - force
     size = _LONGEST_STEP / change.abs().amax(-1)
-    point = _backtrack(corner, -pull, change, slope, size, strength)
+    point = _backtrack(corner, -pull, change, slope, size)
     if start is None:
         return point
-    given = corner.at(start, times(corner.gram, start), strength)
+    given = corner.at(start, times(corner.gram, start))
     return given.or_else(given.objective < point.objective, point)
 
 
-def _system(gram: Tensor, a: Tensor, moved: Tensor, hessian: Tensor, strength: float) -> Tensor:
-    """Give the Jacobian of the optimality condition `a / (strength |d|) + gradient = 0`."""
+def _system(gram: Tensor, a: Tensor, moved: Tensor, hessian: Tensor) -> Tensor:
+    """Give the Jacobian of the optimality condition `a / |d| + gradient = 0`."""
     squared = _dot(a, moved).clamp(min=1e-200)[:, None]
-    weight = squared.rsqrt() / strength
+    weight = squared.rsqrt()
     system = hessian[:, :, None] * gram if hessian.ndim == 2 else hessian @ gram
     system.addcmul_((a * (weight / squared))[:, :, None], moved[:, None], value=-1)
     system.diagonal(dim1=1, dim2=2).add_(weight * (1 + 1e-9))
     return system
 
 
-def _newton(point: _Point, strength: float) -> tuple[Tensor, Tensor, Tensor]:
+def _newton(point: _Point) -> tuple[Tensor, Tensor, Tensor]:
     """Give Newton's step in `a`, the change of the logits, and the objective's slope along it."""
     gradient, hessian = point.wishes.derivatives(point.logits + point.moved)
     distance = _dot(point.a, point.moved).clamp(min=1e-200).sqrt()
-    residual = gradient + point.a / (strength * distance[:, None])
-    system = _system(point.gram, point.a, point.moved, hessian, strength)
+    residual = gradient + point.a / distance[:, None]
+    system = _system(point.gram, point.a, point.moved, hessian)
     step = torch.linalg.solve_ex(system, -residual[:, :, None]).result[:, :, 0]
     change = times(point.gram, step)
     return step, change, _dot(residual, change)
 
 
-def _backtrack(
-    point: _Point, step: Tensor, change: Tensor, slope: Tensor, size: Tensor, strength: float
-) -> _Point:
+def _backtrack(point: _Point, step: Tensor, change: Tensor, slope: Tensor, size: Tensor) -> _Point:
     """Halve each row's step until its objective falls by a fair part of what the slope promises."""
     for _ in range(_MOST_HALVINGS):
         scale = size[:, None]
-        trial = point.at(point.a.addcmul(step, scale), point.moved.addcmul(change, scale), strength)
+        trial = point.at(point.a.addcmul(step, scale), point.moved.addcmul(change, scale))
         good = trial.objective <= point.objective + 0.1 * size * slope
         if good.all():
             return trial
@@ -183,11 +184,11 @@ def _backtrack(
     return trial.or_else(good, point)
 
 
-def sensitivity(gram: Tensor, logits: Tensor, wishes: Wishes, strength: float, a: Tensor) -> Tensor:
+def sensitivity(gram: Tensor, logits: Tensor, wishes: Wishes, a: Tensor) -> Tensor:
     """Give the derivative of the solution `a` by the logits, by the implicit function theorem."""
     moved = times(gram, a)
     hessian = wishes.derivatives(logits + moved)[1]
-    system = _system(gram, a, moved, hessian, strength)
+    system = _system(gram, a, moved, hessian)
     full = hessian.diag_embed() if hessian.ndim == 2 else hessian
     result: Tensor = torch.linalg.solve_ex(system, -full).result
     return result.where(a.any(-1)[:, None, None], 0)

@@ -51,7 +51,6 @@ class MultitaskFinetuning(Finetuning):
     """
 
     name = "multitask_finetuning"
-    usual_distance = "spread"
     body_rate = 1.0
 
     concept_weight: float = gw.setting(1.0, "The weight of the mean concept loss.", above=0)
@@ -84,7 +83,8 @@ class MultitaskFinetuning(Finetuning):
         self, run: Run, study: Study, readings: tuple[Readings, Readings]
     ) -> tuple[Tap, Nearest | Appended]:
         """Fit a new probe."""
-        return self.fit(study, *readings)[0], self.steering(self.usual_distance)
+        tap = self.fit(study, *readings)[0]
+        return tap, self.steering(tap.probe, tuned=False)
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -33,6 +33,7 @@ class Probe:
         noise: (W,) the held-out error of a standardised continuous concept, and 1 for the others.
         spread: (D, C) `weight` times the root of the channels' covariance, in float64.
         variance: The sum of the units' variances.
+        explained: For each concept, the share of its base rate's held-out loss that the probe saves.
     """
 
     centre: Tensor
@@ -42,6 +43,7 @@ class Probe:
     noise: Tensor
     spread: Tensor
     variance: float
+    explained: tuple[float, ...]
 
     @property
     def linear(self) -> bool:
@@ -93,7 +95,7 @@ def fit_probe(
         basis, variances = _components(centred)
         ours = Examples(centred @ basis, training.values)
         theirs = Examples((held.features - centre) @ basis, held.values)
-        prior = base_rates(concepts, training.values)
+        prior = base_rates(concepts, training.values).to(centre)
         best = (math.inf, prior, prior)
         for weight, bias in _ridge_path(concepts, ours, variances, prior, penalty):
             fitted = _tempered(concepts, theirs, weight, bias, prior)
@@ -114,15 +116,19 @@ def measured(
 ) -> Probe:
     """Complete a probe's centre, weight, bias and mixing with the statistics that edits need."""
     centre, weight, bias, mixing = (part.detach().to(held.features) for part in parts)
-    errors = mixed(F.linear(held.features - centre, weight, bias), mixing)
-    errors = (errors - concepts.standardise(held.values)).square().nanmean(0).sqrt().nan_to_num(1)
+    raw = mixed(F.linear(held.features - centre, weight, bias), mixing)
+    blind = base_rates(concepts, training.values).expand_as(raw)
+    ours, theirs = (concepts.loss(said, held.values).sum(0) for said in (raw, blind))
+    explained = tuple((1 - ours / theirs).nan_to_num(0).clamp(min=0).tolist())
+    errors = (raw - concepts.standardise(held.values)).square().nanmean(0).sqrt().nan_to_num(1)
     noise = errors.clamp(min=_LEAST_NOISE).where(columns_of(concepts, "continuous", errors), 1)
     with kit.seeded(seed, centre.device):
         axes, variances = _axes(training.features - training.features.mean(0))
     along = weight.double() @ axes.double()
     spread = (along * variances.double().sqrt()) @ axes.double().T
     variance = float((along.square() * variances).sum())
-    return Probe(*(part.cpu() for part in (centre, weight, bias, mixing, noise, spread)), variance)
+    tensors = [part.cpu() for part in (centre, weight, bias, mixing, noise, spread)]
+    return Probe(*tensors, variance, explained)
 
 
 def base_rates(concepts: kit.Concepts, values: Tensor) -> Tensor:
@@ -166,7 +172,7 @@ def _ridge_path(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the weights and biases under ever weaker penalties, each fit starting at the last."""
     known = ~rows.values.isnan()
-    wanted = concepts.standardise(rows.values).nan_to_num()
+    wanted = concepts.standardise(rows.values).nan_to_num().to(prior)
     continuous = columns_of(concepts, "continuous", prior)
     inputs = F.pad(rows.features, (0, 1), value=1)
     spread = F.pad(variances, (0, 1), value=1)

@@ -30,13 +30,17 @@ class Edit:
 @gw.saveable("interventions.nearest")
 @attrs.frozen(eq=False)
 class Nearest:
-    """Moves to the activation that minimises `distance / strength + the probe's loss` (Eq. 6.2).
+    """Moves to the activation that minimises `distance + the probe's weighted losses` (Eq. 6.2).
 
     Distances are in standard deviations of the layer, along the directions that the probe reads.
+
+    Attributes:
+        distance: What the edit keeps small.
+        strength: The weight of each concept's loss.
     """
 
     distance: Distance
-    strength: float
+    strength: tuple[float, ...]
 
     def bind(self, concepts: kit.Concepts, probe: Probe, device: torch.device) -> "Solver":
         """Compute what all rows share."""
@@ -90,9 +94,10 @@ class Solver:
         self.unit = (probe.variance / total).clamp(min=1e-200).sqrt()
         self.directions = directions * self.unit**2
         gram = self.directions @ self.weight.T
-        self.surface = gauss_newton.Surface((gram + gram.T) / 2, mixing, noise, settings.strength)
+        self.surface = gauss_newton.Surface((gram + gram.T) / 2, mixing, noise)
         self.convex = probe.linear and not self.cosine
         self.owners = torch.tensor(concepts.owners, device=device)
+        self.strength = noise.new_tensor(settings.strength)[self.owners]
         self.kinds = {kind: columns_of(concepts, kind, noise) for kind in set(concepts.kinds)}
 
     def __call__(self, features: Tensor, values: Tensor) -> Edit:
@@ -128,7 +133,9 @@ class Solver:
             siblings = siblings[..., None] & (owners[..., None] == owners[:, None])
         binary = marks["binary"].double() if "binary" in marks else torch.zeros_like(wanted)
         continuous = marks["continuous"].double() if "continuous" in marks else None
-        return newton.Wishes(wanted.nan_to_num(), binary, continuous, siblings)
+        return newton.Wishes(
+            wanted.nan_to_num(), self.strength[columns], binary, continuous, siblings
+        )
 
     def _edit(self, features: Tensor, start: gauss_newton.Start) -> tuple[Tensor, Tensor]:
         surface, columns = self.surface, start.columns
@@ -137,7 +144,7 @@ class Solver:
             gram = surface.gram / torch.outer(surface.noise, surface.noise)
             gram = gram[columns].gather(2, columns[:, None].expand(-1, columns.shape[1], -1))
             logits = start.units.gather(1, columns) / noise
-            a, converged = newton.solve(gram, logits, start.wishes, surface.strength)
+            a, converged = newton.solve(gram, logits, start.wishes)
             b = torch.zeros_like(start.units).scatter_(1, columns, a / noise)
         else:
             start = self._on_sphere(start, features.detach()) if self.cosine else start
@@ -166,7 +173,7 @@ class Solver:
         It is exact for the convex problem, and otherwise leaves out the probe's curvature.
         """
         weights, gram, logits = self.surface.linearised(start, b)
-        slopes = newton.sensitivity(gram, logits, start.wishes, self.surface.strength, a)
+        slopes = newton.sensitivity(gram, logits, start.wishes, a)
         live = (self.probe(edited) / self.surface.noise).gather(1, start.columns)
         change = newton.times(weights.mT, newton.times(slopes, live - live.detach()))
         return (change @ self.directions).to(edited.dtype)

@@ -1,0 +1,45 @@
+"""The simulated rows and the network that the thesis studies, split 60/20/20."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from glasswork import kit
+from glasswork_interventions import simulate
+
+LAYER = "0"
+
+
+def splits(scenario, seed):
+    data = simulate(scenario, seed=seed)
+    return [data.take(slice(*ends)) for ends in ((0, 30_000), (30_000, 40_000), (40_000, 50_000))]
+
+
+def black_box(rows, seed):
+    """Train the authors' architecture on x and y alone, stopping early on a tenth of the rows."""
+    with kit.seeded(seed):
+        blocks = [
+            layer
+            for width in (rows.x.shape[1], 256, 256)
+            for layer in (nn.Linear(width, 256), nn.ReLU(), nn.Dropout(0.05), nn.BatchNorm1d(256))
+        ]
+        body = nn.Sequential(*blocks, nn.Linear(256, 256), nn.ReLU())
+        module = nn.Sequential(
+            body, nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 1))
+        )
+
+    def loss(some):
+        return F.binary_cross_entropy_with_logits(module(rows.x[some])[:, 0], rows.y[some])
+
+    count = len(rows) * 9 // 10
+    batches = kit.minibatches(count, 256, torch.device("cpu"))
+    kit.train(
+        module,
+        loss,
+        batches,
+        epochs=100,
+        seed=seed,
+        validate=lambda: loss(slice(count, None)),
+        patience=3,
+    )
+    return module

@@ -1,0 +1,43 @@
+"""Figure 6.3 of the thesis, with default settings."""
+
+import numpy as np
+
+import glasswork as gw
+from tests.benchmarks.interventions.black_box import LAYER, black_box, splits
+from tests.benchmarks.timing import table
+
+COUNTS = [0, 3, 9, 15, 21, 27, 30]
+TUNED = "Fine-tuned for intervenability"
+
+
+def curves(scenario, seed):
+    training, annotated, test = splits(scenario, seed)
+    probed = gw.edit("concept_probe", black_box(training, seed), annotated, layer=LAYER, seed=seed)
+    models = {
+        "Untuned black box": probed,
+        TUNED: gw.edit("intervenability_finetuning", probed, annotated, seed=seed),
+        "Multitask": gw.edit("multitask_finetuning", probed, annotated, seed=seed),
+        "Append": gw.edit("append_finetuning", probed, annotated, seed=seed),
+        "CBM, 30,000 rows": gw.fit("concept_bottleneck", training, seed=seed),
+        "CBM, 10,000 rows": gw.fit("concept_bottleneck", annotated, seed=seed),
+    }
+    return {
+        name: gw.explain("intervenability", model, test, counts=COUNTS, seed=seed)
+        .to_frame()
+        .auroc.to_numpy()
+        for name, model in models.items()
+    }
+
+
+def main(scenario, seeds=range(5)):
+    runs = [curves(scenario, seed) for seed in seeds]
+    found = {name: np.array([run[name] for run in runs]) for name in runs[0]}
+    rows = []
+    for name, auroc in found.items():
+        lead = (found[TUNED] - auroc).mean(1)
+        summary = f"{lead.mean():+.4f} ± {lead.std(ddof=1) / len(lead) ** 0.5:.4f}"
+        rows.append([name, *(f"{v:.3f}" for v in auroc.mean(0)), summary * (name != TUNED)])
+    table([scenario.capitalize(), *COUNTS, "Lead of fine-tuning"], rows)
+    plain, untuned = found[TUNED][:, 0], found["Untuned black box"]
+    print(f"Worst change of AUROC without interventions: {(plain - untuned[:, 0]).min():+.4f}")
+    print(f"Least gain of the untuned black box: {(untuned[:, -1] - untuned[:, 0]).min():+.4f}\n")
