@@ -10,7 +10,23 @@ from glasswork import kit
 
 B = TypeVar("B")
 
-_LEAST_GAIN = 1e-3
+_LARGE_MODULE = 100_000
+
+
+def mixed_precision(module: nn.Module) -> Callable[[Any], Tensor]:
+    """Run a large module's products in bfloat16, on a CPU that has instructions for it."""
+    weights = list(module.parameters())
+    able = getattr(torch.cpu, "get_capabilities", dict)()
+    native = weights[0].is_cpu and (able.get("avx512_bf16") or able.get("amx_bf16"))
+    if not native or sum(weight.numel() for weight in weights) < _LARGE_MODULE:
+        return module
+
+    def run(x: Any) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            output: Tensor = module(x)
+        return output.float()
+
+    return run
 
 
 class _Averaged(nn.Module):

@@ -44,6 +44,9 @@ class ConceptBottleneck(gw.Family):
     fusion: Literal["mean", "lstm", "attention"] | None = gw.setting(
         None, "How a row's views are joined; by default their mean. Only 'lstm' sees their order."
     )
+    specialise: bool = gw.setting(
+        True, "Whether clearly different kinds of view each get their own first layer."
+    )
     training: Literal["sequential", "independent", "joint"] = gw.setting(
         "sequential", "Whether the head learns from predicted concepts, true ones, or with them."
     )
@@ -51,7 +54,7 @@ class ConceptBottleneck(gw.Family):
         0, "The size of a representation for what the concepts miss.", at_least=0, at_most=_WIDEST
     )
     independence: float = gw.setting(
-        1.0, "The weight of the adversary that keeps concepts out of that.", at_least=0
+        0.1, "The weight of the adversary that keeps concepts out of that.", at_least=0
     )
     concept_weight: float = gw.setting(1.0, "The concept loss's weight in joint training.", above=0)
     corrections: float = gw.setting(
@@ -116,7 +119,7 @@ class ConceptBottleneck(gw.Family):
 
         rows = Rows(front, sources, parts, train, held)
         for position, (source, cut) in enumerate(zip(sources, features, strict=True)):
-            rows.add(source, _kept(readings, position), cut)
+            rows.add(source, _kept(readings, position), cut, self.specialise and self.hidden > 0)
         del readings
         target = Objective.of(kit.Concepts((label,)), y, train, self.balance)
         by_row = torch.where(y.isnan(), 1, target.weights)
@@ -181,10 +184,8 @@ def _kept(readings: list[Reading], position: int) -> Packed | None:
     first, *others = (reading.kept[position] for reading in readings)
     if first is None or not others:
         return first
-    if others[0] is None or (
-        len(others[0].values) and others[0].values.shape[1:] != first.values.shape[1:]
-    ):
-        raise gw.DataError("The validation rows do not have the shape of the training rows.")
+    if others[0] is None:
+        raise gw.DataError("The validation rows lack a modality, or have it in another shape.")
     return Packed.concat([first, others[0]])
 
 

@@ -11,6 +11,7 @@ from glasswork import kit
 from glasswork_bottleneck import encoders
 from glasswork_bottleneck.fusion import FUSIONS
 from glasswork_bottleneck.inputs import Source
+from glasswork_bottleneck.kinds import Specialists
 from glasswork_bottleneck.views import Packed
 
 _MIXING_WIDTH = 64
@@ -43,27 +44,29 @@ class Branch(nn.Module):
     def __init__(
         self,
         shapes: Sequence[tuple[int, ...]],
+        kinds: Sequence[int],
         fusions: Sequence[str | None],
         hidden: int,
         dropout: float,
         bias: Tensor,
     ) -> None:
-        """`shapes` has one view of each modality, and `fusions` None for those that have one."""
+        """Each modality has the shape of a view, its number of kinds, and a fusion or None."""
         super().__init__()
         self.encoders, self.fusions, total = nn.ModuleList(), nn.ModuleList(), 0
         self.widths: list[int] = []
-        for shape, fusion in zip(shapes, fusions, strict=True):
+        for shape, count, fusion in zip(shapes, kinds, fusions, strict=True):
             image = len(shape) == 3
             layers, width = encoders.convolutions(shape[0], max(shape)) if image else ([], shape[0])
             if hidden:
-                layers, width = [*layers, nn.Linear(width, hidden), nn.ReLU()], hidden
+                first = Specialists(count, width, hidden) if count > 1 else nn.Linear(width, hidden)
+                layers, width = [*layers, first, nn.ReLU()], hidden
             fuse = FUSIONS[fusion](width) if fusion else nn.Identity()
             self.encoders.append(nn.Sequential(*layers or [nn.Identity()]))
             self.fusions.append(fuse)
             self.widths.append(getattr(fuse, "width", width))
             total += self.widths[-1]
         mixes = hidden and (len(shapes) > 1 or any(fusions))
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = dropout
         self.head = Perceptron(total, _MIXING_WIDTH if mixes else 0, bias)
 
     def forward(self, views: Sequence[Packed]) -> Tensor:
@@ -78,8 +81,18 @@ class Branch(nn.Module):
                 fused.append(fuse(own.map(encode).padded(), own.mask))
             else:
                 fused.append(self.head.linear.weight.new_zeros(len(own.mask), width))
-        output: Tensor = self.head(self.dropout(torch.cat(fused, 1) if fused[1:] else fused[0]))
+        joined = torch.cat(fused, 1) if fused[1:] else fused[0]
+        output: Tensor = self.head(_dropout(joined, self.dropout) if self.training else joined)
         return output
+
+
+def _dropout(x: Tensor, share: float) -> Tensor:
+    """Drop features by one random byte each, which a CPU draws far faster than a float."""
+    if not (cut := int(256 * share)):
+        return x
+    words = torch.empty(-(-x.numel() // 8), dtype=torch.long, device=x.device)
+    draws = words.random_(-(2**63), None).view(torch.uint8)[: x.numel()].view_as(x)
+    return x * (draws >= cut).to(x.dtype).mul_(256 / (256 - cut))
 
 
 @gw.saveable("bottleneck.affine")

@@ -12,6 +12,7 @@ import glasswork as gw
 from glasswork import kit
 from glasswork_bottleneck.encoders import Damping, Pixels
 from glasswork_bottleneck.inputs import NoViewsError, Source
+from glasswork_bottleneck.kinds import Router
 from glasswork_bottleneck.views import Packed
 
 _LABELS = ("y", "concepts", "subject")
@@ -68,9 +69,6 @@ def read(
                 _check(source, views, batch, table=False)
                 continue
             _check(source, views, batch, table=not extractor)
-            if found and len(views.values) and (last := found[-1].values).numel():
-                if last.shape[1:] != views.values.shape[1:]:
-                    raise gw.DataError(f"The rows of {source.name or 'x'} differ in width.")
             found.append(views)
     kept = [Packed.concat(found) if any(len(p.values) for p in found) else None for found in parts]
     return Reading(kept, {n: _join(loaded[n]) if n in loaded else data.get(n) for n in names})
@@ -87,8 +85,8 @@ def _is_image(source: Source, values: Any) -> bool:
     shapes = gw.listing(tuple(leaf.shape[1:]) for leaf in gw.tree.leaves(values))
     raise gw.DataError(
         f"One {'view' if source.multiview else 'row'} of {source.name or 'x'} has shape {shapes}. "
-        "Without a backbone= it must be a vector or a (channels, height, width) image. If its first "
-        "axis counts views, pass {'views': x}. For several inputs, pass a dict by modality."
+        "Without a backbone= it must be a vector or a (channels, height, width) image. If its "
+        "first axis counts views, pass {'views': x}. For modalities, pass a dict by name."
     )
 
 
@@ -123,6 +121,7 @@ class Rows:
         held: Those of the held-out rows.
         stems: For each modality, what precedes the branches.
         shapes: The shape of one view after its stem.
+        kinds: How many kinds of view the stem tells apart.
         cache: Selects a modality's rows after its stem, or is None if they are read each time.
     """
 
@@ -133,15 +132,19 @@ class Rows:
     held: Tensor
     stems: list[nn.Module] = attrs.Factory(list)
     shapes: list[tuple[int, ...]] = attrs.Factory(list)
+    kinds: list[int] = attrs.Factory(list)
     cache: list[Callable[[Tensor], Packed] | None] = attrs.Factory(list)
 
     @torch.no_grad()
-    def add(self, source: Source, kept: Packed | None, features: kit.Features | None) -> None:
+    def add(
+        self, source: Source, kept: Packed | None, features: kit.Features | None, specialise: bool
+    ) -> None:
         """Fit a modality's stem on the training rows, and keep its output."""
         if kept is None:
             images = self._sample(source)
             self.stems.append(Pixels(images))
             self.shapes.append(tuple(images.shape[1:]))
+            self.kinds.append(1)
             self.cache.append(None)
             return
         first: nn.Module | None = features
@@ -152,9 +155,14 @@ class Rows:
             kept = kept.map(first)
         sample = seen[:: -(-len(seen) // _DAMPING_SAMPLE)]
         damping = Damping.fit(first(sample) if features is None else sample)
-        self.stems.append(nn.Sequential(first, damping))
+        kept = kept.map(damping)
+        router = None
+        if specialise and source.multiview:
+            router = Router.find(kept.taker()(self.train[:: -(-len(self.train) // _CACHED_ROWS)]))
+        self.stems.append(nn.Sequential(first, damping, *[router] if router else []))
         self.shapes.append((len(damping.mean),))
-        self.cache.append(kept.map(damping).taker())
+        self.kinds.append(len(router.means) if router else 1)
+        self.cache.append((kept.map(router) if router else kept).taker())
 
     def _sample(self, source: Source) -> Tensor:
         """Give some training images of a modality."""
@@ -205,7 +213,7 @@ class Rows:
         return lambda: self.batches(train[torch.randperm(len(train), device="cpu")], size)
 
     @torch.no_grad()
-    def run(self, branch: nn.Module, rows: Tensor, size: int) -> Tensor:
+    def run(self, branch: Callable[[list[Packed]], Tensor], rows: Tensor, size: int) -> Tensor:
         """Give a branch's outputs for these rows."""
         batches = self.batches(rows, size if self.streams else _CACHED_ROWS)
         return torch.cat([branch(views) for _, views in batches])

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from glasswork import kit
-from glasswork_bottleneck.descent import descend
+from glasswork_bottleneck.adversary import Adversary
+from glasswork_bottleneck.descent import descend, mixed_precision
 from glasswork_bottleneck.network import Affine, Branch, Network, Perceptron
 from glasswork_bottleneck.objective import Objective
 from glasswork_bottleneck.rows import Batch, Rows
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 _STEPS_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH, _IMAGE_BATCH = 16, 32, 256, 32
 _HEAD_RATE, _HEAD_DECAY, _HEAD_STEPS, _HEAD_BATCH = 1e-2, 0.1, 8, 1024
-_ADVERSARY_WIDTH, _ADVERSARY_RATE = 32, 2e-2
+_SIDE_RATE, _SIDE_DECAY = 1 / 3, 10  # One label a row is overfitted far sooner than many concepts.
 _AVERAGE = 2
 
 
@@ -71,9 +72,11 @@ class Training:
         return min(max(len(self.rows.train) // _STEPS_AN_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH)
 
     def _branch(self, bias: Tensor) -> Branch:
-        own = self.settings
+        own, rows = self.settings, self.rows
         fusions = [(own.fusion or "mean") if s.multiview else None for s in self.rows.sources]
-        return Branch(self.rows.shapes, fusions, own.hidden, own.dropout, bias).to(bias.device)
+        return Branch(rows.shapes, rows.kinds, fusions, own.hidden, own.dropout, bias).to(
+            bias.device
+        )
 
     def _head(self, side: int) -> Perceptron:
         prior, inputs = self.target.prior, self.concepts.coding.width + side
@@ -104,6 +107,7 @@ class Training:
     def _fit_concepts(self, network: Network, backbones: list[nn.Module]) -> None:
         """Minimise Eq. 5.4, or Eq. 5.6 in joint training."""
         own, rows, branch = self.settings, self.rows, network.concept_branch
+        fast = mixed_precision(branch)
         joint, rate = own.training == "joint", own.learning_rate / (4 if backbones else 1)
 
         def total(logits: Tensor, at: Tensor, how: Callable[..., Tensor]) -> Tensor:
@@ -119,9 +123,9 @@ class Training:
         self._descend(
             "tuning" if backbones else "joint" if joint else "concept",
             groups,
-            lambda batch: total(branch(batch[1]), batch[0], Objective.loss),
+            lambda batch: total(fast(batch[1]), batch[0], Objective.loss),
             rows.shuffled(self._size),
-            lambda: total(rows.run(branch, rows.held, self._size), rows.held, Objective.held_out),
+            lambda: total(rows.run(fast, rows.held, self._size), rows.held, Objective.held_out),
             self._size,
         )
 
@@ -156,26 +160,28 @@ class Training:
 
     def _fit_side(self, network: Network, values: Tensor) -> Tensor:
         """Play the game of Eq. 5.7, in which both players move in each step."""
-        own, rows, coding = self.settings, self.rows, self.concepts.coding
+        own, rows = self.settings, self.rows
         branch = network.side_branch = self._branch(values.new_zeros(own.side))
         branch.head.linear.reset_parameters()
         network.head = self._head(own.side)
-        adversary = Perceptron(own.side, _ADVERSARY_WIDTH, self.concepts.prior).to(values.device)
+        adversary, fast = Adversary(values, own.side), mixed_precision(branch)
+        shown = values[rows.held], self._corrected(values, rows.held)
 
         def loss(batch: Batch) -> Tensor:
-            at, side = batch[0], branch(batch[1]).tanh()
+            at, side = batch[0], fast(batch[1]).tanh()
             target = self.target.loss(network.logits(self._corrected(values, at), side), at)
-            reversed_side = side.detach() + own.independence * (side.detach() - side)
-            return target + coding.loss(adversary(reversed_side), values[at]).mean()
+            return target + own.independence * adversary.penalty(side, at)
 
         def validate() -> Tensor:
-            side = rows.run(branch, rows.held, self._size).tanh()
-            return self.target.held_out(network.logits(values[rows.held], side), rows.held)
+            side = rows.run(fast, rows.held, self._size).tanh()
+            target = (
+                sum(self.target.held_out(network.logits(c, side), rows.held) for c in shown) / 2
+            )
+            return target + own.independence * adversary.explained(side, rows.held)
 
         groups: list[tuple[nn.Module, float, float]] = [
-            (branch, own.learning_rate, own.weight_decay),
+            (branch, own.learning_rate * _SIDE_RATE, own.weight_decay * _SIDE_DECAY),
             (network.head, _HEAD_RATE, _HEAD_DECAY),
-            (adversary, _ADVERSARY_RATE, 0.0),
         ]
         self._descend("side", groups, loss, rows.shuffled(self._size), validate, self._size)
         return rows.run_all(branch, self._size).tanh()
@@ -189,15 +195,14 @@ class Training:
         def logits(concepts: Tensor, at: Tensor) -> Tensor:
             return network.logits(concepts, None if side is None else side[at])
 
-        # The held-out rows are corrected as the training rows are, but only once.
-        judged = torch.cat([held, held])
-        shown = torch.cat([values[held], self._corrected(values, held)])
+        # The held-out rows count as they are, and corrected as the training rows are.
+        shown = values[held], self._corrected(values, held)
         self._descend(
             "target",
             [(network.head, _HEAD_RATE, _HEAD_DECAY)],
             lambda at: target.loss(logits(self._corrected(values, at), at), at),
             lambda: (train[part] for part in order()),
-            lambda: target.held_out(logits(shown, judged), judged),
+            lambda: sum(target.held_out(logits(concepts, held), held) for concepts in shown) / 2,
             size,
         )
         with torch.no_grad():

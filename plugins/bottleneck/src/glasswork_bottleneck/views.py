@@ -39,6 +39,8 @@ class Packed:
     def concat(cls, parts: Sequence["Packed"]) -> "Packed":
         """Join batches whose values are tensors."""
         filled = [part.values for part in parts if len(part.values)] or [parts[0].values]
+        if len(widths := {values.shape[1] for values in filled}) > 1:
+            raise gw.DataError(f"The rows differ in width: {gw.listing(sorted(widths))}.")
         if parts[0].mask is None:
             return cls(torch.cat(filled))
         mask = _leading(torch.cat([part.mask.sum(1) for part in parts if part.mask is not None]))
