@@ -1,4 +1,4 @@
-"""python -m tests.benchmarks.interventions [part ...]"""
+"""Run as `python -m tests.benchmarks.interventions [part ...]`."""
 
 import functools
 import sys
@@ -11,6 +11,7 @@ PARTS = {
         name: functools.partial(findings.main, name)
         for name in ("bottleneck", "incomplete", "confounder")
     },
+    "strategies": findings.strategies,
     "image": pretrained.image,
     "text": pretrained.text,
     **{name: functools.partial(speed.main, [name]) for name in ("edits", "curve", "finetuning")},

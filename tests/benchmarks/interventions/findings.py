@@ -41,3 +41,17 @@ def main(scenario, seeds=range(5)):
     plain, untuned = found[TUNED][:, 0], found["Untuned black box"]
     print(f"Worst change of AUROC without interventions: {(plain - untuned[:, 0]).min():+.4f}")
     print(f"Least gain of the untuned black box: {(untuned[:, -1] - untuned[:, 0]).min():+.4f}\n")
+
+
+def strategies(seed=0):
+    """Compare the strategies and the two forms of fine-tuning, on 2,000 test rows."""
+    training, annotated, test = splits("bottleneck", seed)
+    probed = gw.edit("concept_probe", black_box(training, seed), annotated, layer=LAYER)
+    tuned = gw.edit("intervenability_finetuning", probed, annotated)
+    cases = [("beta = 1", tuned, name) for name in ("random", "uncertainty", "expected_change")]
+    whole = gw.edit("intervenability_finetuning", probed, annotated, beta=0.5)
+    rows, some = [], test.take(slice(2000))
+    for name, model, strategy in (*cases, ("beta = 0.5", whole, "random")):
+        curve = gw.explain("intervenability", model, some, counts=COUNTS, strategy=strategy)
+        rows.append([name, strategy, *(f"{v:.3f}" for v in curve.scores["auroc"][:, 0])])
+    table(["Fine-tuning", "Strategy", *COUNTS], rows)

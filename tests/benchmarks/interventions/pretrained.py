@@ -22,23 +22,28 @@ SEGMENTS = "abcdef bc abdeg abcdg bcfg acdfg acdefg abc abcdefg abcdfg".split() 
 # For each aspect, complaints and praise. A language model wrote them, some plain and some indirect.
 PHRASES = {
     "food": (
-        "the food was bland|my steak came burnt|the dog refused our leftovers|the soup tasted of "
-        "tin|I left most of my plate|the fish smelled off|the pasta was pure glue|we ate again at home",
-        "the food was delicious|my steak was perfect|not a crumb was left|the soup was rich|I "
-        "begged for the recipe|the fish was very fresh|the pasta was to die for|we licked our plates",
+        "the food was bland|my steak came burnt|the dog refused our leftovers|"
+        "the soup tasted of tin|I left most of my plate|the fish smelled off|"
+        "the pasta was pure glue|we ate again at home",
+        "the food was delicious|my steak was perfect|not a crumb was left|"
+        "the soup was rich|I begged for the recipe|the fish was very fresh|"
+        "the pasta was to die for|we licked our plates",
     ),
     "service": (
-        "the staff were rude|our waiter ignored us|we waited two hours|nobody took our order|the "
-        "waiter forgot our drinks|the host rolled her eyes|we had to fetch the menus|service was slow",
-        "the staff were friendly|our waiter was attentive|we never had to wait|they took our order "
-        "at once|our glasses were never empty|the host knew our names|staff missed nothing|service "
-        "was quick",
+        "the staff were rude|our waiter ignored us|we waited two hours|"
+        "nobody took our order|the waiter forgot our drinks|the host rolled her eyes|"
+        "we had to fetch the menus|service was slow",
+        "the staff were friendly|our waiter was attentive|we never had to wait|"
+        "they took our order at once|our glasses were never empty|the host knew our names|"
+        "staff missed nothing|service was quick",
     ),
     "room": (
-        "the room was filthy|the chairs were broken|we had to shout|the tables were sticky|a mouse "
-        "ran past|we kept our coats on|the lights gave me a headache|the decor was ugly",
-        "the room was lovely|the chairs were cosy|there was no noise at all|the tables were spotless"
-        "|the terrace faces the sea|a fire kept us warm|candles lit the room|the decor was elegant",
+        "the room was filthy|the chairs were broken|we had to shout|"
+        "the tables were sticky|a mouse ran past|we kept our coats on|"
+        "the lights gave me a headache|the decor was ugly",
+        "the room was lovely|the chairs were cosy|there was no noise at all|"
+        "the tables were spotless|the terrace faces the sea|a fire kept us warm|"
+        "candles lit the room|the decor was elegant",
     ),
 }
 
@@ -68,7 +73,7 @@ def digits(seed):
 
 
 def reviews(seed):
-    """Give DistilBERT as published, annotated reviews, and test reviews in the same and new words."""
+    """Give DistilBERT as published, annotated reviews, and test reviews in old and new words."""
     rng = random.Random(seed)
     pools = {a: [rng.sample(side.split("|"), 8) for side in pair] for a, pair in PHRASES.items()}
 

@@ -23,7 +23,7 @@ def scores(
         Each score's (counts, 3) estimate, lower and upper bound; and the same three numbers for the
         intervenability averaged over the counts above 0.
     """
-    subjects = subjects.unique(return_inverse=True)[1]
+    subjects = torch.unique(subjects, return_inverse=True)[1]
     labels, size = outcome.labels, int(subjects.max()) + 1
 
     def band(value: Tensor, influence: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ def _ranking(predicted: Tensor, truth: Tensor) -> list[tuple[Tensor, Tensor]]:
     occurring = ((truth == 1).any(0) & (truth == 0).any(0))[0].nonzero()[:, 0]
     weights = torch.ones(rows, dtype=torch.float64, device="cpu", requires_grad=True)
     totals = weights.new_zeros(2, 1 + rows)
-    for some in occurring.split(max(_CLASSES_AT_ONCE // (rows * samples), 1)):
+    for some in torch.split(occurring, max(_CLASSES_AT_ONCE // (rows * samples), 1)):
         pair = (t[..., some].expand(-1, samples, -1).flatten(0, 1).T for t in (predicted, truth))
         found = kit.ranking(next(pair), next(pair), weights.repeat_interleave(samples))
         for total, score in zip(totals, found, strict=True):

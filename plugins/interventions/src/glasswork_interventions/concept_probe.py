@@ -195,7 +195,11 @@ def assemble(
         scores=scores,
         encoded=tuple(encoded),
         movable=tuple(name for name, moved in zip(concepts.names, moves, strict=True) if moved),
-        diagnostics={"training_rows": len(training.values), "held_out_rows": len(features)},
+        diagnostics={
+            "training_rows": len(training.values),
+            "held_out_rows": len(features),
+            "split_seed": study.seed,
+        },
     )
     if not report.movable:
         warnings.warn(
@@ -204,7 +208,7 @@ def assemble(
             EditWarning,
             stacklevel=2,
         )
-    label = study.outcome and study.outcome.label
+    label = study.outcome.label if study.outcome else None
     said = tap.values(training.content[tap.site])
     probabilities = "continuous" not in concepts.kinds
     outputs = {
@@ -235,7 +239,7 @@ def _movable(tap: Tap, steering: Nearest | Appended, features: Tensor) -> list[b
     values = concepts.probabilities(opposite)
     owners = torch.tensor(concepts.owners, device=raw.device)
     moved = []
-    for some in torch.arange(len(concepts), device=raw.device).split(64):
+    for some in torch.split(torch.arange(len(concepts), device=raw.device), 64):
         single = values.where(owners == some[:, None, None], torch.nan).flatten(0, 1)
         shift = steer(features.repeat(len(some), 1), single).shift
         moved += shift.reshape(len(some), -1).any(1).tolist()

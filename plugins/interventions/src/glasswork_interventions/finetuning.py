@@ -1,10 +1,9 @@
 """What the three kinds of fine-tuning share: the rows, their interventions, and the checks."""
 
 import abc
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import attrs
 import torch
@@ -26,16 +25,14 @@ _ANCHOR_ROWS = 500
 _ENOUGH_CHECKS, _MOST_DRAWS = 2000, 4
 
 
-@dataclasses.dataclass(frozen=True)
-class Kept:
+class Kept(NamedTuple):
     """Rows as a `Cut`, or as inputs where the body trains, with the untuned model's logits."""
 
     source: Any
     original: Tensor
 
 
-@dataclasses.dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """Labelled rows, with the values given and their shift if known."""
 
     rows: Labelled[Kept]
@@ -146,20 +143,25 @@ class Finetuning(Probing):
 
     def _edit(self, model: gw.Model, data: gw.Data, tap: Tap | None) -> ProbedModel:
         with trainable(model.module):
-            concepts = tap and tap.concepts
-            study = Study.of(model, data, self.seed, kinds=self.kinds, concepts=concepts)
+            # With the probe's own split, none of its training rows is held out here.
+            earlier = model.report if tap and isinstance(model.report, ProbeReport) else None
+            seed = earlier.diagnostics["split_seed"] if earlier else self.seed
+            concepts = tap.concepts if tap else None
+            study = Study.of(model, data, seed, kinds=self.kinds, concepts=concepts)
             if study.outcome is None:
                 raise gw.ModelError(
                     f"{self.name} needs one prediction a row to compare with y, not an embedding "
                     "or a sequence. Choose an output with gw.wrap(model, outputs=...)."
                 )
-            return self._tuned(study, study.outcome, tap)
+            return self._tuned(study, study.outcome, tap, earlier)
 
-    def _tuned(self, study: Study, outcome: Outcome, tap: Tap | None) -> ProbedModel:
+    def _tuned(
+        self, study: Study, outcome: Outcome, tap: Tap | None, earlier: ProbeReport | None
+    ) -> ProbedModel:
         network = study.network.isolated()
         with torch.no_grad():
             places = [tap.site] if tap else sites(network, study.first, self.layer)
-        layers, readings = dict[str, float](), None
+        layers, readings = dict(earlier.layers if earlier else {}), None
         if tap is None and (self.whole or len(places) > 1):
             tap, layers = self.fit(study, *(readings := self.read(study, places)))
         site = tap.site if tap else places[0]
@@ -206,6 +208,8 @@ class Finetuning(Probing):
         readings = self.read(study, [site]) if self.whole else readings
         probed = assemble(study, *self.finish(run, study, readings), *readings, layers)
         found = {f.name: getattr(probed.report, f.name) for f in attrs.fields(ProbeReport)}
+        if earlier and not self.whole:
+            found |= {"scores": earlier.scores, "encoded": earlier.encoded}
         report = TuningReport(**found, before=before, after=after, history=history)
         return probed.replace(report=report)
 
@@ -302,8 +306,7 @@ class Finetuning(Probing):
         return check
 
 
-@attrs.frozen(eq=False)
-class _Blind:
+class _Blind(NamedTuple):
     concepts: Tensor
 
 

@@ -4,7 +4,7 @@ An edit lies in the span of the probe's D linear units, so it is held as D coeff
 step touches the layer's channels.
 """
 
-import dataclasses
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,7 @@ _MOST_STEPS, _MOST_HALVINGS = 300, 20
 _TOLERANCE = 1e-6
 
 
-@dataclasses.dataclass(frozen=True)
-class Start:
+class Start(NamedTuple):
     """Where each row starts.
 
     Attributes:
@@ -37,8 +36,7 @@ class Start:
     radius: Tensor | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Surface:
+class Surface(NamedTuple):
     """The probe's outputs as a function of the coefficients.
 
     With the cosine distance, `b` is a tangent to the sphere through the activation, and the edit
@@ -54,7 +52,7 @@ class Surface:
         if start.radial is None:
             return b @ self.gram
         radial = start.radial if b.ndim == 2 else start.radial[:, None]
-        return b @ self.gram - vecdot(b, radial)[..., None] * radial
+        return b @ self.gram - (b * radial).sum(-1, keepdim=True) * radial
 
     def _units(self, start: Start, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         moved = self.moved(start, b)

@@ -1,10 +1,7 @@
 """How much a model gains from corrected concepts (Eqs. 6.3 and 6.4), and what to check next."""
 
-import functools
-import numbers
-import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -22,15 +19,14 @@ from glasswork_interventions.outcome import Outcome
 _POINTS, _ENOUGH_ROWS, _MOST_SAMPLES = 11, 2000, 5
 
 
-@attrs.frozen(eq=False)
-class _Foreign:
+class _Foreign(NamedTuple):
     """Some rows of a model that offers only `intervene`, which runs it again for every call."""
 
     model: Any
     coding: kit.Concepts
     x: Any
 
-    @functools.cached_property
+    @property
     def concepts(self) -> Tensor:
         said: Tensor = self.model.output("concepts").predict(self.x)
         said = said.reshape(len(said), -1)
@@ -69,15 +65,16 @@ def _coding(model: gw.Model, table: Any) -> kit.Concepts:
 
 
 def _intervener(model: gw.Model, concepts: kit.Concepts, x: Any) -> kit.Intervener:
-    own = isinstance(model, kit.ConceptModel)
-    return model.intervener(x) if own else _Foreign(model, concepts, x)  # type: ignore[attr-defined,no-any-return]
+    if isinstance(model, kit.ConceptModel):
+        return model.intervener(x)
+    return _Foreign(model, concepts, x)
 
 
 def _counts(counts: Any) -> tuple[int, ...] | None:
     if counts is None:
         return None
     listed = np.atleast_1d(counts).tolist()
-    if not all(isinstance(n, numbers.Integral) and n >= 0 for n in listed) or not any(listed):
+    if not all(isinstance(n, int) and n >= 0 for n in listed) or not any(listed):
         raise gw.SettingsError(f"counts must be numbers of concepts, one above 0, not {counts!r}.")
     return tuple(sorted({0, *listed}))
 
@@ -182,7 +179,9 @@ class Intervenability(gw.Explainer):
             raise gw.DataError("y has no labels: every row is missing.")
         if not raw.isfinite().all():
             raise gw.DataError("Some predictions are not finite. Look for missing values in x.")
-        width = statistics.NormalDist().inv_cdf((1 + self.confidence) / 2)
+        width = float(
+            torch.special.ndtri(raw.new_tensor((1 + self.confidence) / 2, dtype=torch.float64))
+        )
         scores, overall = bands.scores(outcome, raw, codes, clusters, width)
         changed = (raw[:, :, -1] - raw[:, :, 0]).abs().amax((1, 2)) > 0
         return Curve(

@@ -1,10 +1,9 @@
 """A black box that can be corrected through concepts."""
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import attrs
 import torch
@@ -47,8 +46,7 @@ class Tap:
         return self.concepts.probabilities(self.probe(features))
 
 
-@dataclasses.dataclass(frozen=True)
-class Cut:
+class Cut(NamedTuple):
     """Some rows at the probed layer: their state, real tokens and pooled channels."""
 
     state: gw.State
@@ -74,8 +72,7 @@ class Cut:
         return gw.tree.pad(list(head.in_batches(run, len(shift), self.state)))
 
 
-@attrs.frozen(eq=False)
-class Intervener:
+class Intervener(NamedTuple):
     """Interventions on rows that have been through the body."""
 
     tap: Tap
@@ -146,7 +143,7 @@ class ProbedModel(kit.ConceptModel):
         return self.output("target").split(self.layer)
 
     def _interveners(self) -> Callable[[Any], Intervener]:
-        body, head = (half.isolated() for half in self._cut_here)
+        body, head = self._cut_here[0].isolated(), self._cut_here[1].isolated()
         tap = self.reading
         steer = self.steering.bind(self.concepts, tap.probe, body.device)
 

@@ -5,8 +5,7 @@ that only the Gram matrix `G = W W'` of the given concepts' weights enters, what
 width. Shapes are (rows, S) for S given columns, and (rows, S, S).
 """
 
-import dataclasses
-from typing import Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +18,7 @@ _DECREMENT = 1e-6  # Relative to the objective. The step that is then taken squa
 _LONGEST_STEP = 6.0  # In logits. A saturated loss looks flat to Newton, whose step is then huge.
 
 
-@dataclasses.dataclass(frozen=True)
-class Wishes:
+class Wishes(NamedTuple):
     """What the probe should say in each row.
 
     Attributes:
@@ -36,9 +34,6 @@ class Wishes:
     binary: Tensor
     continuous: Tensor | None = None
     siblings: Tensor | None = None
-
-    def __getitem__(self, rows: Tensor) -> Self:
-        return gw.tree.take(self, rows)
 
     def _log_shares(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         assert self.siblings is not None
@@ -80,7 +75,8 @@ def times(matrix: Tensor, vector: Tensor) -> Tensor:
 
 
 def _dot(one: Tensor, other: Tensor) -> Tensor:
-    return torch.linalg.vecdot(one, other)
+    product: Tensor = torch.linalg.vecdot(one, other)
+    return product
 
 
 def solve(
@@ -93,7 +89,7 @@ def solve(
     # The distance has a corner at 0. A row stays there unless the loss falls more steeply.
     rows = (converged & (force > 1 + 1e-9)).nonzero()[:, 0]
     if len(rows) < len(logits):
-        gram, logits, wishes, pull = gram[rows], logits[rows], wishes[rows], pull[rows]
+        gram, logits, wishes, pull = gw.tree.take((gram, logits, wishes, pull), rows)
     point = _Point(gram, logits, wishes, *(torch.zeros_like(logits),) * 2, wishes.loss(logits))
     point = _leave_corner(point, pull, None if start is None else start[rows])
     for _ in range(_MOST_STEPS):
@@ -113,8 +109,7 @@ def solve(
     return found, converged
 
 
-@dataclasses.dataclass(frozen=True)
-class _Point:
+class _Point(NamedTuple):
     """The problem of some rows, with the current `a`, `moved = G a` and the objective."""
 
     gram: Tensor
@@ -130,8 +125,7 @@ class _Point:
         return _Point(self.gram, self.logits, self.wishes, a, moved, objective)
 
     def or_else(self, keep: Tensor, other: "_Point") -> "_Point":
-        return dataclasses.replace(
-            self,
+        return self._replace(
             a=self.a.where(keep[:, None], other.a),
             moved=self.moved.where(keep[:, None], other.moved),
             objective=self.objective.where(keep, other.objective),

@@ -1,8 +1,7 @@
 """A model's default output against `y`, whatever the output's kind."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import attrs
 import torch
 from torch import Tensor
 
@@ -10,8 +9,7 @@ import glasswork as gw
 from glasswork import kit
 
 
-@attrs.frozen(eq=False)
-class Outcome:
+class Outcome(NamedTuple):
     """Codes `y`, and reads the output, as the columns of one label or of several.
 
     Attributes:

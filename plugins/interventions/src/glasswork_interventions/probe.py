@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import attrs
 import torch
@@ -33,7 +34,7 @@ class Probe:
         noise: (W,) the held-out error of a standardised continuous concept, and 1 for the others.
         spread: (D, C) `weight` times the root of the channels' covariance, in float64.
         variance: The sum of the units' variances.
-        explained: For each concept, the share of its base rate's held-out loss that the probe saves.
+        explained: By concept, the share of its base rate's held-out loss that the probe saves.
     """
 
     centre: Tensor
@@ -67,12 +68,11 @@ class Probe:
 
 def mixed(units: Tensor, mixing: Tensor) -> Tensor:
     """Map a probe's (N, D) units to its (N, W) outputs."""
-    direct, hidden = units.split(list(mixing.shape), -1)
+    direct, hidden = torch.split(units, list(mixing.shape), -1)
     return direct + F.silu(hidden) @ mixing.to(units).T if mixing.shape[1] else direct
 
 
-@attrs.frozen(eq=False)
-class Examples:
+class Examples(NamedTuple):
     """Pooled activations (N, C), with the rows' concept values (N, W)."""
 
     features: Tensor
@@ -127,8 +127,16 @@ def measured(
     along = weight.double() @ axes.double()
     spread = (along * variances.double().sqrt()) @ axes.double().T
     variance = float((along.square() * variances).sum())
-    tensors = [part.cpu() for part in (centre, weight, bias, mixing, noise, spread)]
-    return Probe(*tensors, variance, explained)
+    return Probe(
+        centre.cpu(),
+        weight.cpu(),
+        bias.cpu(),
+        mixing.cpu(),
+        noise.cpu(),
+        spread.cpu(),
+        variance,
+        explained,
+    )
 
 
 def base_rates(concepts: kit.Concepts, values: Tensor) -> Tensor:

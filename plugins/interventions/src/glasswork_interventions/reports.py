@@ -89,7 +89,7 @@ class ProbeReport(gw.Explanation):
         axes.set_yticks(range(len(names)), names)
         measured = any(not math.isnan(score["r2"]) for score in self.scores.values())
         axes.set_xlabel(f"Held-out AUROC{' or R²' * measured} (grey: not encoded)")
-        axes.set(xlim=(0, 1), title=f"Concepts in {self.layer}")
+        axes.set(xlim=(0, 1), title=f"Concepts in layer {self.layer}")
 
 
 @gw.saveable("interventions.tuning_report")

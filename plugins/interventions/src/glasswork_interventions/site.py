@@ -33,7 +33,7 @@ class Site:
     def rows_first(self, value: Tensor, count: int) -> Tensor:
         """Give what the layer returned one entry for each row, as in a `gw.State`."""
         value = value.movedim(self.rows, 0)
-        return value if len(value) == count else value.unflatten(0, (count, -1))
+        return value if len(value) == count else torch.unflatten(value, 0, (count, -1))
 
     def mask(self, x: Any, value: Tensor) -> Tensor | None:
         """Mark the real tokens, if the activation is a padded sequence."""

@@ -1,8 +1,7 @@
 """From concept values to a shift of a layer's pooled activation."""
 
-import dataclasses
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import attrs
 import torch
@@ -19,8 +18,7 @@ Distance = Literal["spread", "euclidean", "cosine"]
 _CELLS = 2**18  # In the matrices of the rows that are solved together, which then stay in cache.
 
 
-@dataclasses.dataclass(frozen=True)
-class Edit:
+class Edit(NamedTuple):
     """The (N, C) shift of each row, and whether its search converged."""
 
     shift: Tensor
@@ -62,12 +60,11 @@ class Appended:
         return Appender(concepts, self.weight)
 
 
-@attrs.frozen(eq=False)
 class Appender:
     """`Appended`, ready for use."""
 
-    concepts: kit.Concepts
-    weight: Tensor
+    def __init__(self, concepts: kit.Concepts, weight: Tensor) -> None:
+        self.concepts, self.weight = concepts, weight
 
     def __call__(self, features: Tensor, values: Tensor) -> Edit:
         """Code a probability from -1 to 1, and an unknown concept as 0."""
@@ -157,7 +154,7 @@ class Solver:
     def _on_sphere(self, start: gauss_newton.Start, features: Tensor) -> gauss_newton.Start:
         length = features.double().norm(dim=1, keepdim=True).clamp(min=1e-100)
         radial = self.unit * (features / length) @ self.weight.T
-        return dataclasses.replace(start, radial=radial, radius=length / self.unit)
+        return start._replace(radial=radial, radius=length / self.unit)
 
     def _shift(self, features: Tensor, start: gauss_newton.Start, b: Tensor) -> Tensor:
         shift = b @ self.directions

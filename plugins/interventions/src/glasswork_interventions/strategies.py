@@ -11,6 +11,7 @@ import glasswork as gw
 from glasswork import kit
 from glasswork_interventions.columns import codes_of, labelled
 from glasswork_interventions.model import Intervener, readable
+from glasswork_interventions.steering import Edit, Solver
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -115,9 +116,11 @@ def situation_of(
     )
 
 
-def after(situation: Situation, rows: kit.Intervener, given: Tensor, edit: Any = None) -> Situation:
+def after(
+    situation: Situation, rows: kit.Intervener, given: Tensor, edit: Edit | None = None
+) -> Situation:
     """Describe the rows once `given` is known. An edit also moves the concepts related to it."""
-    if isinstance(rows, Intervener):
+    if isinstance(rows, Intervener) and isinstance(rows.steer, Solver):
         shift = (edit or rows.edit(given)).shift
         said = rows.tap.values(rows.cut.features + shift).float()
         situation = attrs.evolve(situation, predicted=said)

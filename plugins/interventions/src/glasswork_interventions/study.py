@@ -1,10 +1,8 @@
 """Annotated rows, coded and split, and what is kept of them between epochs."""
 
-import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-import attrs
 import torch
 from torch import Tensor
 
@@ -15,10 +13,10 @@ from glasswork_interventions.outcome import Outcome
 T = TypeVar("T")
 
 CACHE_BYTES = 2**30
+_MOST_COLUMNS = 2048
 
 
-@dataclasses.dataclass(frozen=True)
-class Labelled(Generic[T]):
+class Labelled(NamedTuple, Generic[T]):
     """Something computed from some rows, with their (N, W) concept values and codes of y."""
 
     content: T
@@ -26,8 +24,7 @@ class Labelled(Generic[T]):
     codes: Tensor
 
 
-@attrs.frozen(eq=False)
-class Study:
+class Study(NamedTuple):
     """A network whose only output is `target`, and the rows on which to probe or tune it."""
 
     network: gw.Model
@@ -36,6 +33,7 @@ class Study:
     training: gw.Data
     held: gw.Data
     first: Any
+    seed: int
 
     @classmethod
     def of(
@@ -49,6 +47,12 @@ class Study:
     ) -> Self:
         """Read the kinds of the concepts and of y, and hold out a fifth of the rows."""
         concepts = concepts or kit.Concepts.of(data.get("concepts"), kinds)
+        if concepts.width > _MOST_COLUMNS:
+            widest = max(concepts.labels, key=lambda label: label.width)
+            raise gw.DataError(
+                f"The concepts take {concepts.width} columns, and the most is {_MOST_COLUMNS}. "
+                f"The widest is {widest.name!r}, with {widest.width}."
+            )
         network = model.output(next(iter(model.outputs))) if len(model.outputs) > 1 else model
         first = network.prepare(next(data.batches(1)).x)
         with torch.no_grad():
@@ -62,7 +66,7 @@ class Study:
             codes = outcome.codes(data.get("y"))  # All at once, so that an error names its row.
             strata = None if outcome.continuous else codes[:, 0].nan_to_num(-1)
         training, held = data.hold_out(seed=seed, stratify=strata)
-        return cls(network, concepts, outcome, training, held, first)
+        return cls(network, concepts, outcome, training, held, first, seed)
 
     def read(self, data: gw.Data, compute: Callable[[Any], T]) -> Iterator[Labelled[T]]:
         """Yield `compute(x)` for each prepared batch, with its labels on the same device."""

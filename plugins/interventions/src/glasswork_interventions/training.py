@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import torch
@@ -18,8 +18,7 @@ B = TypeVar("B")
 _LEAST_TOLERANCE = 0.003
 
 
-@attrs.frozen
-class Checked:
+class Checked(NamedTuple):
     """Held-out raw outputs without and with interventions, each with its codes of y."""
 
     plain: tuple[Tensor, Tensor]
