@@ -1,0 +1,95 @@
+"""A quadratic model of what pruning does to the loss and the rates, which proposes what to try."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glasswork_fairness.objective import sigmoid
+from glasswork_fairness.search import Reading, Search
+from glasswork_fairness.smooth import density
+
+_SHORTLIST = 512
+_CAUTION = 0.3  # An extra cost of large effects, which first order predicts badly.
+_DOUBT = 2.0
+_LEAST_GAIN = 5e-5
+_HIGHEST_PRICE = 100.0
+
+
+class Proposals:
+    """Adds up first-order effects to predict the loss and the rates for any set of switches.
+
+    To switch a unit is to prune it, or to bring it back.
+    """
+
+    def __init__(self, search: Search, reading: Reading, effects: NDArray[np.float32]) -> None:
+        """`effects` is how each switch moves the log-odds of the first rows, (rows, units)."""
+        self.search, self.rates, count = search, reading.rates, len(effects)
+        values, smooth, objective = reading.values[:count], search.smooth, search.objective
+        mass, fitted = objective.mass[:count] / objective.mass[:count].sum(), sigmoid(values)
+        curvature = mass * fitted * (1 - fitted) + 1e-12
+        parts = smooth.parts[:, None, :count] * (np.c_[: smooth.size] == smooth.groups[:count])
+        parts /= np.maximum(parts.sum(-1, keepdims=True), 1e-12)
+        moves = parts.reshape(-1, count) * (search.gain * density(values, reading.unit))
+        sums = np.vstack([mass * (fitted - objective.chance[:count]), moves])
+        # Calibration undoes a change of the offset or the slope, so neither counts as an effect.
+        basis = np.stack([np.ones(count), values])
+        fit = np.linalg.pinv((basis * curvature) @ basis.T) @ (basis * curvature)
+        sums -= sums @ basis.T @ fit
+        totals = (np.vstack([fit, sums]).astype(np.float32) @ effects) * reading.slope
+        undone, slopes = totals[:2].T, totals[2].astype(float)
+        shifts = totals[3:].T.reshape(-1, *self.rates.shape).astype(float)
+        promise = np.ptp(shifts, axis=-1).max(-1) + abs(slopes)
+        self._units = np.argsort(-promise, kind="stable")[:_SHORTLIST]
+        self._units = self._units[promise[self._units] > 0]
+        root = np.sqrt(curvature).astype(np.float32)
+        self._effects = effects.T[self._units] * (reading.slope * root)
+        sizes = _squares(self._effects)
+        self._effects -= undone[self._units] @ (basis * root).astype(np.float32)
+        self._costs = slopes[self._units] + (_squares(self._effects) + _CAUTION * sizes) / 2
+        # A unit that moves all rows a lot moves the gap by chance, which new rows do not repeat.
+        noise = self._effects**2 @ (moves**2 / curvature).T.astype(np.float32)
+        noise = noise.reshape(-1, *self.rates.shape).mean(-1, keepdims=True) * 2  # Of a pair.
+        signal = np.ptp(shifts := shifts[self._units], axis=-1, keepdims=True) ** 2
+        self._shifts = shifts * signal / (signal + _DOUBT * noise + 1e-30)
+
+    def chain(self, price: float, goal: float, barred: Any) -> tuple[list[int], float]:
+        """Pick switches one by one until the violation is down to `goal`.
+
+        Each pick lowers `loss + price * violation` most. The price rises whenever none would, so
+        the gap is bought where it is cheapest. Gives the units and the final price.
+        """
+        costs, rates = np.where(barred[self._units], np.inf, self._costs), self.rates
+        picked, now = list[int](), self.search.violation(rates)
+        while np.isfinite(costs).any():
+            after = self.search.violation(rates + self._shifts)
+            while (gains := price * (now - after) - costs).max() < _LEAST_GAIN:
+                if now <= goal or price >= _HIGHEST_PRICE:
+                    return picked, price
+                price *= 1.25
+            picked.append(int(self._units[best := int(gains.argmax())]))
+            rates, now = rates + self._shifts[best], after[best]
+            costs = costs + self._effects @ self._effects[best]
+            costs[best] = np.inf
+            if goal > 0 and now <= goal:  # At the end, go on while a switch regains accuracy.
+                break
+        return picked, price
+
+    def sets(
+        self, count: int, price: float, goal: float, barred: Any
+    ) -> tuple[list[list[int]], float]:
+        """Give different chains with their first halves, and the first chain's price."""
+        sets, prices, barred = list[list[int]](), [], barred.copy()
+        while len(sets) < count:
+            chain, reached = self.chain(price, goal, barred)
+            if not chain:
+                break
+            half = chain[: len(chain) // 2]
+            sets += [chain, half] if half else [chain]
+            prices.append(reached)
+            barred[half or chain] = True
+        return sets[:count], prices[0] if prices else price
+
+
+def _squares(effects: NDArray[np.float32]) -> Any:
+    return np.einsum("ij,ij->i", effects, effects)

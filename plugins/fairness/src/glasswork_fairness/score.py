@@ -1,0 +1,96 @@
+"""The one number a row by which a class is decided, and the decision."""
+
+import math
+from typing import Any, Self
+
+import attrs
+import torch
+from torch import Tensor
+
+import glasswork as gw
+
+_MOST_LOG_ODDS = 100.0
+
+
+@gw.saveable("fairness.score")
+@attrs.frozen
+class Score:
+    """The log-odds of one class or label against the rest.
+
+    Attributes:
+        source: The output that they are read from.
+        width: Its number of columns.
+        index: The class. A model with one column has the classes 0 and 1.
+    """
+
+    source: gw.Output
+    width: int
+    index: int
+
+    @classmethod
+    def of(cls, model: gw.Model, data: gw.Data, target: int | str | None) -> Self:
+        """Resolve `target`, by default to the class of an earlier repair, or else class 1."""
+        first = next(data.batches(1))
+        with torch.no_grad():
+            output = model.forward(model.prepare(first.x))
+        spec, width = model.spec, output[0].numel()
+        if spec.kind in ("values", "embedding") or output.ndim > 2:
+            raise gw.ModelError(
+                "Group fairness is measured on a classifier with one decision a row, but this "
+                f"output is of kind {spec.kind!r} and has shape {tuple(output.shape)}."
+            )
+        if target is None and (earlier := Decision.of(model)):
+            return cls(spec, width, earlier.score.index)
+        if target is None and (width > 2 or (width == 2 and spec.multilabel)):
+            raise gw.SettingsError(
+                f"The model has {width} {'labels' if spec.multilabel else 'classes'} "
+                f"({gw.listing(spec.classes or range(width))}). Choose one with target=."
+            )
+        chosen = gw.Target.resolve(model, first, 1 if target is None else target, output=output)
+        return cls(spec, width, int(chosen.index))
+
+    @property
+    def name(self) -> str:
+        """The class's name."""
+        return self.source.classes[self.index] if self.source.classes else f"class {self.index}"
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether the columns are classes of which each row has one."""
+        return self.width > 1 and not self.source.multilabel
+
+    def __call__(self, output: Tensor) -> Tensor:
+        """Map an output to (N,) log-odds, in at least single precision."""
+        wide = torch.promote_types(output.dtype, torch.float32)
+        output, kind = output.reshape(-1, self.width).to(wide), self.source.kind
+        tiny = torch.finfo(wide).tiny
+        logs = output.clamp(min=tiny).log() if kind == "probabilities" else output
+        own = logs[:, column := min(self.index, self.width - 1)]
+        if self.exclusive:
+            own = own - torch.cat([logs[:, :column], logs[:, column + 1 :]], 1).logsumexp(1)
+        elif kind == "probabilities":
+            own = own - (1 - output[:, column]).clamp(min=tiny).log()
+        elif kind == "log_probabilities":
+            own = own - (-own.expm1()).clamp(min=tiny).log()
+        own = -own if self.width == 1 and self.index == 0 else own
+        return own.nan_to_num(math.nan, _MOST_LOG_ODDS, -_MOST_LOG_ODDS)
+
+
+@gw.saveable("fairness.decision")
+@attrs.frozen
+class Decision:
+    """Selects the output `decision`: 1 where the log-odds are above `cut`, and otherwise 0."""
+
+    score: Score
+    cut: float
+
+    @classmethod
+    def of(cls, model: gw.Model) -> "Decision | None":
+        """Give the rule that a repair attached to the model, if there is one."""
+        select = model.outputs.get("decision", gw.Output()).select
+        return select if isinstance(select, Decision) else None
+
+    def __call__(self, returned: Any) -> Tensor:
+        """Decide from what the module returned. A row without a score has no decision."""
+        scores = self.score(self.score.source.pick(returned)).detach()
+        return (scores > self.cut).to(scores.dtype).masked_fill(scores.isnan(), math.nan)

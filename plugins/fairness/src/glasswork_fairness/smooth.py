@@ -1,0 +1,56 @@
+"""Rates that a search can follow without fitting the noise of its rows."""
+
+import numpy as np
+
+from glasswork_fairness.groups import Floats, Ints
+from glasswork_fairness.objective import sigmoid
+
+
+class Smooth:
+    """Eqs. 7.3 and 7.4, with each label replaced by its expectation.
+
+    Only the first `taught` rows choose units and give gradients. A network with many weights can
+    close their gap by learning them by heart, so the other rows show how much of a change is real.
+
+    Attributes:
+        groups: Each row's group.
+        parts: (compared rates, rows) weights, which sum to 1 over a group on either side.
+    """
+
+    def __init__(self, groups: Ints, size: int, counted: Floats, taught: int) -> None:
+        """`counted` is the (compared rates, rows) chance that a row counts towards a rate."""
+        self.groups, self.size, self.taught = groups, size, taught
+        self._sides = 2 * groups + (np.arange(len(groups)) >= taught)
+        totals = self._sums(counted)
+        self.parts = counted / self._spread(totals)
+        self._on_both = (totals > 0).all(-1)
+
+    def _sums(self, values: Floats, rows: slice = slice(None)) -> Floats:
+        """Sum (rates, rows) values to (rates, groups, 2 sides)."""
+        sums = [np.bincount(self._sides[rows], own, 2 * self.size) for own in values]
+        return np.stack(sums).reshape(-1, self.size, 2).astype(float)
+
+    def _spread(self, sums: Floats) -> Floats:
+        return sums.reshape(len(sums), -1)[:, self._sides]
+
+    def rates(self, soft: Floats, rows: slice) -> Floats:
+        """Give some taught rows' part of the (compared rates, groups) of soft decisions."""
+        return self._sums(self.parts[:, rows] * soft, rows)[..., 0]
+
+    def optimism(self, change: Floats) -> Floats:
+        """Give by how much a change of all rows' soft decisions overstates that of new rows.
+
+        It is shrunk towards zero where the two sides differ by no more than chance.
+        """
+        means = self._sums(self.parts * change)
+        noise = self._sums((self.parts * (change - self._spread(means))) ** 2).sum(-1)
+        difference = (means[..., 0] - means[..., 1]) * self._on_both
+        trusted = difference**2 / (difference**2 + noise / 2 + 1e-12)
+        optimism: Floats = difference * trusted * self.taught / len(change)
+        return optimism
+
+
+def density(values: Floats, width: float) -> Floats:
+    """Give the slope of the soft decision `sigmoid(values / width)`."""
+    soft = sigmoid(values / width)
+    return soft * (1 - soft) / width
