@@ -3,6 +3,7 @@
 import numpy as np
 
 import glasswork as gw
+from glasswork import kit
 from tests.benchmarks.interventions.black_box import LAYER, black_box, splits
 from tests.benchmarks.timing import table
 
@@ -55,3 +56,6 @@ def strategies(seed=0):
         curve = gw.explain("intervenability", model, some, counts=COUNTS, strategy=strategy)
         rows.append([name, strategy, *(f"{v:.3f}" for v in curve.scores["auroc"][:, 0])])
     table(["Fine-tuning", "Strategy", *COUNTS], rows)
+    for name, model in (("probe", probed), ("CBM", gw.fit("concept_bottleneck", training))):
+        auroc = kit.ranking(model.output("concepts").predict(test.x).T, test.concepts.T)[0]
+        print(f"Mean concept AUROC of the {name}: {auroc.mean():.3f}")

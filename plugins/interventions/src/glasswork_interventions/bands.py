@@ -29,7 +29,7 @@ def scores(
     def band(value: Tensor, influence: Tensor) -> Tensor:
         summed = influence.new_zeros(size).index_add_(0, subjects, influence)
         error = (summed.square().sum() * size / (size - 1 or torch.nan)).sqrt()
-        return value + width * error * value.new_tensor([0, -1, 1])
+        return torch.stack([value, value - width * error, value + width * error])
 
     def means(rows: Tensor) -> Tensor:
         return torch.stack([band(c.mean(), (c - c.mean()) / len(c)) for c in rows.double().T])

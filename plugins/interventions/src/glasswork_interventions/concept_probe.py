@@ -70,7 +70,7 @@ class Probing(gw.Editor):
         """Probe each site, and choose one. Also give each layer's held-out loss."""
         if training.values.isnan().all() or held.values.isnan().all():
             raise gw.DataError("Too few rows have concept labels to fit a probe and to check it.")
-        concepts, probes, losses = study.concepts, dict[Site, Probe](), dict[Site, Tensor]()
+        concepts, probes, losses = study.concepts, dict[Site, Probe](), dict[Site, float]()
         for site in training.content:
             ours, theirs = (Examples(r.content[site], r.values) for r in (training, held))
             if broken := sum(int((~e.features.isfinite()).any(1).sum()) for e in (ours, theirs)):
@@ -82,8 +82,8 @@ class Probing(gw.Editor):
             probes[site] = probe = fit_probe(
                 concepts, ours, theirs, hidden=hidden, penalty=self.penalty, seed=self.seed
             )
-            losses[site] = concepts.loss(probe(theirs.features), theirs.values).mean(1)
-        table = {site.layer: float(loss.mean()) for site, loss in losses.items()}
+            losses[site] = float(concepts.loss(probe(theirs.features), theirs.values).mean())
+        table = {site.layer: loss for site, loss in losses.items()}
         source = study.network.replace(module=nn.Identity(), reader=None, transform=None)
         while losses:
             site = _deepest_good(losses)
@@ -142,15 +142,15 @@ class ConceptProbe(Probing):
         return assemble(study, tap, steering, training, held, layers)
 
 
-def _deepest_good(losses: dict[Site, Tensor]) -> Site:
-    """Take the last layer within a standard error of the best: its head is the cheapest."""
-    best = min(losses.values(), key=lambda loss: float(loss.mean()))
-    return [site for site, loss in losses.items() if not _exceeds(loss - best, 1)][-1]
+def _deepest_good(losses: dict[Site, float]) -> Site:
+    """Take the last layer that is all but as good as the best: its head is the cheapest."""
+    best = min(losses.values())
+    return [site for site, loss in losses.items() if loss <= 1.01 * best + 0.002][-1]
 
 
-def _exceeds(gaps: Tensor, errors: float) -> bool:
-    """Tell whether a mean lies above 0 by more than so many standard errors."""
-    return len(gaps) > 1 and bool(gaps.mean() > errors * gaps.std() / math.sqrt(len(gaps)) + 1e-6)
+def _positive(gaps: Tensor) -> bool:
+    """Tell whether a mean lies above 0 by more than two standard errors."""
+    return len(gaps) > 1 and bool(gaps.mean() > 2 * gaps.std() / math.sqrt(len(gaps)) + 1e-6)
 
 
 @torch.no_grad()
@@ -185,7 +185,7 @@ def assemble(
     encoded = [
         name
         for k, (name, score) in enumerate(scores.items())
-        if (score["auroc"] > 0.5 or score["r2"] > 0) and _exceeds(gains[known[:, k], k], 2)
+        if (score["auroc"] > 0.5 or score["r2"] > 0) and _positive(gains[known[:, k], k])
     ]
     moves = _movable(tap, steering, features[:_TRIAL_ROWS])
     report = ProbeReport(
