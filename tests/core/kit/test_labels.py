@@ -79,6 +79,8 @@ def test_bad_values_are_named():
         Label.of([None, NAN])
     with pytest.raises(gw.DataError, match="mixes numbers with text: '<5'"):
         Label.of([*map(str, range(20)), "<5"])
+    with pytest.raises(gw.DataError, match="classes or measurements"):
+        Label.of([*range(20), NAN])
     with pytest.raises(gw.DataError, match="one value a row"):
         Label.of(np.eye(3))
 

@@ -249,4 +249,9 @@ def _measured(keys: Sequence[float | str], cells: NDArray[Any], name: str) -> bo
     if not all(value.is_integer() for value in values):
         return True
     counts_up = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
-    return len(values) > _FEW_LEVELS and not (counts_up and cells.dtype.kind in "iu")
+    if len(values) > _FEW_LEVELS and counts_up and cells.dtype.kind not in "iu":
+        raise gw.DataError(
+            f"{name} holds the whole numbers {values[0]:g} to {values[-1]:g}, which may be classes "
+            "or measurements. Say its kind: 'categorical' or 'continuous'."
+        )
+    return len(values) > _FEW_LEVELS and not counts_up

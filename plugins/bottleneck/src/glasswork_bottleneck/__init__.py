@@ -1,6 +1,7 @@
 """Concept bottleneck models: plain, multiview and semi-supervised, on any backbone."""
 
 import glasswork as gw
+from glasswork_bottleneck import network as network  # Registers the classes that files name.
 from glasswork_bottleneck.effects import ConceptEffects, ConceptExplanation
 from glasswork_bottleneck.family import ConceptBottleneck
 from glasswork_bottleneck.model import Bottleneck

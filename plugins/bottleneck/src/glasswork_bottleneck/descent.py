@@ -1,8 +1,10 @@
 """Gradient descent that judges and keeps a moving average of the weights."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import attrs
 import torch
 from torch import Tensor, nn
 
@@ -10,7 +12,7 @@ from glasswork import kit
 
 B = TypeVar("B")
 
-_LARGE_MODULE = 100_000
+_LARGE_MODULE, _LEAST_GAIN, _PLATEAU = 100_000, 1.5e-3, 1e-2
 
 
 def mixed_precision(module: nn.Module) -> Callable[[Any], Tensor]:
@@ -60,6 +62,8 @@ def descend(
     batches: Callable[[], Iterable[B]],
     validate: Callable[[], Tensor],
     steps: int,
+    patience: int,
+    cold: bool = True,
     **options: Any,
 ) -> kit.History:
     """Train until the held-out loss of the averaged weights stops falling, and keep the best.
@@ -70,6 +74,9 @@ def descend(
         batches: Called once an epoch.
         validate: Gives the held-out loss.
         steps: How many steps the average spans.
+        patience: The epochs without a gain after which to stop.
+        cold: Whether the modules are untrained. If they then learn nothing, they may be on a
+            plateau, and get a second try with more patience.
         **options: For `kit.train`.
     """
     averaged = _Averaged((module for module, _, _ in groups), steps)
@@ -84,11 +91,16 @@ def descend(
         )
     ]
 
-    def held_out() -> Tensor:
+    losses, best = list[float](), math.inf
+
+    def held_out() -> float:
+        nonlocal best
         averaged.swap()
-        value = validate()
+        losses.append(float(validate()))
         averaged.swap()
-        return value
+        if not losses[-1] > best - _LEAST_GAIN * losses[0]:
+            best = losses[-1]
+        return best
 
     history = kit.train(
         averaged,
@@ -97,7 +109,10 @@ def descend(
         validate=held_out,
         optimizer=torch.optim.AdamW(parameters, fused=True),
         after_step=averaged.update,
+        patience=patience,
         **options,
     )
     averaged.swap()
-    return history
+    if cold and best > losses[0] * (1 - _PLATEAU) and len(losses) <= options["epochs"]:
+        return descend(groups, loss, batches, validate, steps, 5 * patience, False, **options)
+    return attrs.evolve(history, validation=tuple(losses[1:]))

@@ -127,6 +127,11 @@ def survey(
         elif layers[name] is not None:
             raise gw.SettingsError(f"layer={layers[name]!r} needs a backbone= to cut.")
         else:
+            if isinstance(example, list) and hasattr(example[0], "split"):  # A text or a PIL image.
+                raise gw.DataError(
+                    f"{name or 'x'} holds texts or images. Give a model that reads them, as in "
+                    "backbone=gw.wrap(module, preprocess=...)."
+                )
             features.append(None)
             if hasattr(example, "columns"):
                 source = attrs.evolve(source, columns=gw.Columns.of(example))

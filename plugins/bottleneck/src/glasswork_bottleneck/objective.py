@@ -80,14 +80,13 @@ class Objective:
         return (losses * self.weights[rows]).sum() / len(rows)
 
     def held_out(self, raw: Tensor, rows: Tensor) -> Tensor:
-        """Give the loss that decides when to stop: that at each concept's best temperature.
+        """Give the loss that decides when to stop: unweighted, at each concept's best temperature.
 
         Overconfidence sets in while the ranking still improves, and calibration will remove it.
         """
         centre = raw.mean(0)
-        scaled = (raw - centre) * raw.new_tensor(_SLOPES)[:, None, None] + centre + self.offset
-        losses = self.coding.loss(scaled, self.values[rows]) * self.weights[rows]
-        return losses.mean(1).amin(0).sum()
+        scaled = (raw - centre) * raw.new_tensor(_SLOPES)[:, None, None] + centre
+        return self.coding.loss(scaled, self.values[rows]).mean(1).amin(0).sum()
 
     def calibration(self, raw: Tensor, rows: Tensor) -> Affine:
         """Fit Platt's scaling of held-out raw outputs, by their unweighted likelihood.

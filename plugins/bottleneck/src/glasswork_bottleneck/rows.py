@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_bottleneck.encoders import Damping, Pixels
+from glasswork_bottleneck.encoders import Damping, Pixels, standardise
 from glasswork_bottleneck.inputs import NoViewsError, Source
 from glasswork_bottleneck.kinds import Router
 from glasswork_bottleneck.views import Packed
@@ -86,7 +86,8 @@ def _is_image(source: Source, values: Any) -> bool:
     raise gw.DataError(
         f"One {'view' if source.multiview else 'row'} of {source.name or 'x'} has shape {shapes}. "
         "Without a backbone= it must be a vector or a (channels, height, width) image. If its "
-        "first axis counts views, pass {'views': x}. For modalities, pass a dict by name."
+        "first axis counts views, pass {'views': x}. For grey images, pass x[:, None]. For "
+        "modalities, pass a dict by name."
     )
 
 
@@ -147,14 +148,18 @@ class Rows:
             self.kinds.append(1)
             self.cache.append(None)
             return
-        first: nn.Module | None = features
-        if not len(seen := kept.taker()(self.train).values):
+        trains = torch.zeros(
+            len(self.train) + len(self.held), dtype=torch.bool, device=self.train.device
+        )
+        trains[self.train] = True
+        seen = trains if kept.mask is None else trains.repeat_interleave(kept.mask.sum(1))
+        if not len(seen := seen.nonzero()[:, 0]):
             raise gw.DataError(f"No training row has a view of {source.name!r}.")
+        first: nn.Module | None = features
         if first is None:
-            first = kit.TableEncoder.fit(seen, source.columns).to(seen.device)
-            kept = kept.map(first)
-        sample = seen[:: -(-len(seen) // _DAMPING_SAMPLE)]
-        damping = Damping.fit(first(sample) if features is None else sample)
+            first, table = standardise(kept.values, seen, source.columns)
+            kept = kept.map(lambda _: table)
+        damping = Damping.fit(kept.values[seen[:: -(-len(seen) // _DAMPING_SAMPLE)]])
         kept = kept.map(damping)
         router = None
         if specialise and source.multiview:

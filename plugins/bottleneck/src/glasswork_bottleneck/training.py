@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from glasswork_bottleneck.family import ConceptBottleneck
 
 _STEPS_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH, _IMAGE_BATCH = 16, 32, 256, 32
-_HEAD_RATE, _HEAD_DECAY, _HEAD_STEPS, _HEAD_BATCH = 1e-2, 0.1, 8, 1024
+_HEAD_RATE, _HEAD_DECAY, _HEAD_STEPS, _HEAD_BATCH = 3e-2, 0.01, 8, 1024
 _SIDE_RATE, _SIDE_DECAY = 1 / 3, 10  # One label a row is overfitted far sooner than many concepts.
-_AVERAGE = 2
+_AVERAGED_EPOCHS, _AVERAGED_STEPS = 2, 200
+_STEADY_ROWS = 1000  # With so many held-out rows, their loss falls smoothly.
 
 
 @attrs.define(eq=False)
@@ -36,21 +37,7 @@ class Training:
     def run(self) -> tuple[Network, Tensor, Tensor | None]:
         """Give the network, with its concepts and side representation for all rows."""
         rows, concepts = self.rows, self.concepts
-        # A concept that never varied has no known effect, so the head cannot read it.
-        unit = concepts.coding.standardise(concepts.mean + 1) - concepts.coding.standardise(
-            concepts.mean
-        )
-        gain = (
-            concepts.varies
-            * unit
-            * concepts.mean.new_tensor(
-                [
-                    1 if concepts.coding.labels[k].kind == "continuous" else 2
-                    for k in concepts.coding.owners
-                ]
-            )
-        )
-        centring = Affine(gain, -gain * concepts.mean)
+        centring = self._centring()
         branch = self._branch(concepts.prior)
         network = Network(
             rows.sources, concepts.coding, rows.stems, branch, centring, self._head(0)
@@ -71,6 +58,14 @@ class Training:
             return self.settings.batch_size or _IMAGE_BATCH
         return min(max(len(self.rows.train) // _STEPS_AN_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH)
 
+    def _centring(self) -> Affine:
+        """Give each concept a range near ±1, or 0 if it never varied and so has no known effect."""
+        concepts = self.concepts
+        labels = [concepts.coding.labels[owner] for owner in concepts.coding.owners]
+        gains = [1 / label.scale if label.kind == "continuous" else 2 for label in labels]
+        gain = concepts.varies * concepts.mean.new_tensor(gains)
+        return Affine(gain, -gain * concepts.mean)
+
     def _branch(self, bias: Tensor) -> Branch:
         own, rows = self.settings, self.rows
         fusions = [(own.fusion or "mean") if s.multiview else None for s in self.rows.sources]
@@ -90,16 +85,19 @@ class Training:
         batches: Callable[[], Iterable[Any]],
         validate: Callable[[], Tensor],
         size: int,
+        cold: bool = True,
     ) -> None:
         own, steps = self.settings, -(-len(self.rows.train) // size)
+        patience = 2 if len(self.rows.held) >= _STEADY_ROWS and phase != "target" else 4
         self.histories[phase] = descend(
             groups,
             loss,
             batches,
             validate,
-            steps=min(_AVERAGE * steps, 200),
+            steps=min(_AVERAGED_EPOCHS * steps, _AVERAGED_STEPS),
             epochs=own.epochs,
-            patience=own.patience * max(_HEAD_STEPS // steps, 1),
+            patience=own.patience or patience * max(_HEAD_STEPS // steps, 1),
+            cold=cold,
             seed=own.seed + len(self.histories),
             label=f"the {phase} phase",
         )
@@ -127,6 +125,7 @@ class Training:
             rows.shuffled(self._size),
             lambda: total(rows.run(fast, rows.held, self._size), rows.held, Objective.held_out),
             self._size,
+            cold=not backbones,
         )
 
     def _tune(self, network: Network) -> None:
@@ -158,14 +157,20 @@ class Training:
             truth = truth.masked_fill(alone, torch.nan)
         return torch.where(truth.isnan(), values[at], truth)
 
+    def _judge(self, network: Network, values: Tensor) -> Callable[[Tensor | None], Tensor]:
+        """Make the head's held-out loss, of the rows both as they are and corrected."""
+        held, loss = self.rows.held, self.target.held_out
+        shown = values[held], self._corrected(values, held)
+        return lambda side: torch.stack([loss(network.logits(c, side), held) for c in shown]).mean()
+
     def _fit_side(self, network: Network, values: Tensor) -> Tensor:
-        """Play the game of Eq. 5.7, in which both players move in each step."""
+        """Minimise Eq. 5.7, against an adversary that is at its best in each step."""
         own, rows = self.settings, self.rows
         branch = network.side_branch = self._branch(values.new_zeros(own.side))
         branch.head.linear.reset_parameters()
         network.head = self._head(own.side)
         adversary, fast = Adversary(values, own.side), mixed_precision(branch)
-        shown = values[rows.held], self._corrected(values, rows.held)
+        judge = self._judge(network, values)
 
         def loss(batch: Batch) -> Tensor:
             at, side = batch[0], fast(batch[1]).tanh()
@@ -174,14 +179,11 @@ class Training:
 
         def validate() -> Tensor:
             side = rows.run(fast, rows.held, self._size).tanh()
-            target = (
-                sum(self.target.held_out(network.logits(c, side), rows.held) for c in shown) / 2
-            )
-            return target + own.independence * adversary.explained(side, rows.held)
+            return judge(side) + own.independence * adversary.explained(side, rows.held)
 
         groups: list[tuple[nn.Module, float, float]] = [
             (branch, own.learning_rate * _SIDE_RATE, own.weight_decay * _SIDE_DECAY),
-            (network.head, _HEAD_RATE, _HEAD_DECAY),
+            (network.head, _HEAD_RATE * _SIDE_RATE, _HEAD_DECAY * _SIDE_DECAY),
         ]
         self._descend("side", groups, loss, rows.shuffled(self._size), validate, self._size)
         return rows.run_all(branch, self._size).tanh()
@@ -195,15 +197,15 @@ class Training:
         def logits(concepts: Tensor, at: Tensor) -> Tensor:
             return network.logits(concepts, None if side is None else side[at])
 
-        # The held-out rows count as they are, and corrected as the training rows are.
-        shown = values[held], self._corrected(values, held)
+        judge = self._judge(network, values)
         self._descend(
             "target",
             [(network.head, _HEAD_RATE, _HEAD_DECAY)],
             lambda at: target.loss(logits(self._corrected(values, at), at), at),
             lambda: (train[part] for part in order()),
-            lambda: sum(target.held_out(logits(concepts, held), held) for concepts in shown) / 2,
+            lambda: judge(None if side is None else side[held]),
             size,
+            cold=side is None and self.settings.training != "joint",
         )
         with torch.no_grad():
             raw = logits(values[held], held)

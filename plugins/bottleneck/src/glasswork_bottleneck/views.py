@@ -129,6 +129,10 @@ def pad(x: Any, read: Callable[[Any], Any]) -> dict[str, Any]:
         flat = read(flat) if len(flat) else torch.zeros(0, 1, device="cpu")
         real = _leading(torch.tensor(counts, device=gw.tree.leaves(flat)[0].device))
         return {"views": gw.tree.apply(lambda t: Packed(t, real).padded(), flat), "mask": real}
+    if hasattr(views, "columns"):
+        raise gw.DataError(
+            "A frame has one view a row. For several views, list a frame for each row."
+        )
     views = {k: _tensor(v) for k, v in views.items()} if hasattr(views, "items") else _tensor(views)
     first = gw.tree.leaves(views)[0]
     if first.ndim < 3:

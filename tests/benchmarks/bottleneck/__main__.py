@@ -1,0 +1,20 @@
+"""Run the bottleneck's benchmarks: all of them, or the parts named on the command line."""
+
+import sys
+
+from tests.benchmarks.bottleneck import real, speed, synthetic
+from tests.benchmarks.timing import machine
+
+PARTS = {
+    "synthetic": synthetic.main,
+    "appendicitis": real.appendicitis,
+    "digits": real.digits,
+    "plain": speed.plain,
+    "semi-supervised": speed.semi_supervised,
+    "stream": speed.stream,
+}
+
+if __name__ == "__main__":
+    print(machine(), end="\n\n")
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
