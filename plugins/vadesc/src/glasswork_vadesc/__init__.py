@@ -1,7 +1,9 @@
-"""Survival clustering with prototypes, for Glasswork."""
+"""Survival clustering with prototypes, for Glasswork.
+
+The modules `metrics` and `simulate` are public too.
+"""
 
 import glasswork as gw
-from glasswork_vadesc import metrics, simulate
 from glasswork_vadesc.family import VaDeSC
 from glasswork_vadesc.model import SurvivalModel
 from glasswork_vadesc.prototypes import Prototypes, Subgroups
@@ -15,8 +17,6 @@ __all__ = [
     "SurvivalModel",
     "SurvivalReport",
     "VaDeSC",
-    "metrics",
-    "simulate",
 ]
 
 

@@ -1,26 +1,13 @@
-"""The settings of VaDeSC, and its fit."""
+"""The settings of VaDeSC."""
 
-import math
 from typing import Any, ClassVar, Literal
 
 import attrs
 import numpy as np
 import torch
-from torch import Tensor
 
 import glasswork as gw
-from glasswork import kit
-from glasswork_vadesc import outcomes, sources, stages, start
-from glasswork_vadesc.model import SurvivalModel, evaluate, outputs_of
-from glasswork_vadesc.network import Network
-from glasswork_vadesc.report import SurvivalReport
-from glasswork_vadesc.sources import Cohort, Source
-from glasswork_vadesc.training import Trainer
-
-_HELD_OUT, _MOST_HELD_OUT = 0.15, 5000
-_LEAST_ROWS, _LEAST_EVENTS = 10, 3
-_RESCORED_ROWS = 20_000  # Beyond this, the held-out rows would add nothing to the Cox score.
-_NETWORK_BATCH = 32
+from glasswork_vadesc.model import SurvivalModel
 
 
 def _widths(value: Any) -> tuple[int, ...]:
@@ -83,8 +70,8 @@ class VaDeSC(gw.Family):
     )
     restarts: int = gw.setting(12, "The random starts of the mixture.", at_least=1, at_most=100)
     epochs: int = gw.setting(40, "The most epochs of a stage.", at_least=1)
-    patience: int = gw.setting(8, "The epochs without improvement after which to stop.", at_least=1)
-    learning_rate: float = gw.setting(3e-3, "Of Adam, for the hidden layers.", above=0)
+    patience: int = gw.setting(6, "The epochs without improvement after which to stop.", at_least=1)
+    learning_rate: float = gw.setting(5e-3, "Of Adam, for the hidden layers.", above=0)
     batch_size: int | None = gw.setting(
         None,
         "Rows a step. By default 256 or 512, and 32 through an encoder or backbone.",
@@ -112,93 +99,6 @@ class VaDeSC(gw.Family):
 
     def fit(self, data: gw.Data, device: torch.device) -> SurvivalModel:
         """Fit on `data`, holding out some of its rows unless it has validation rows."""
-        train, held = self._split(data)
-        time, event = outcomes.of(train)
-        earliest = float(time[time > 0].min()) / 2
-        horizon = self.horizon or max(float(np.median(time[event])), earliest)
-        tuned = self.encoder is not None if self.tune is None else self.tune
-        tuned = tuned and self.variant != "vade"
-        with kit.seeded(self.seed, device):
-            source = self._source(data, train, held, device)
-            cohort, held_cohort = (Cohort.of(source, part, earliest) for part in (train, held))
-            network, rows = start.build(source, cohort, self.latent, self.hidden, horizon)
-            trainer = Trainer(
-                rows,
-                start.rows_of(network, source, held_cohort),
-                start.proportional(rows, 1, 1, self.shape),
-                self.batch_size or (256 if len(rows) < 20_000 else 512),
-                self.epochs,
-                self.patience,
-                self.learning_rate,
-                self.survival_weight,
-            )
-            network, found = stages.train(self, network, trainer)
-            if tuned:
-                fetchers = map(source.fetcher, (train, held))
-                found.history = trainer.end_to_end(
-                    network, fetchers, self.batch_size or _NETWORK_BATCH
-                )
-                cohort, held_cohort = (Cohort.of(source, part, earliest) for part in (train, held))
-            if self.variant == "vae_weibull":
-                stages.cluster_afterwards(network, _codes(network, cohort), self.clusters or 1)
-            scores = evaluate(
-                network, _codes(network, held_cohort), held_cohort.log_time, held_cohort.event
-            )
-            if data.validation is None and not tuned and len(rows) <= _RESCORED_ROWS:
-                start.rescore(network, cohort := cohort.join(held_cohort))
-            sizes = stages.sort_by_risk(network, _codes(network, cohort))
-        clustering = {"stability": found.stability, "empty_clusters": sizes.count(0)}
-        report = SurvivalReport(
-            sizes=tuple(sizes),
-            shapes=tuple(network.weibulls.shapes().tolist()),
-            candidates=found.candidates,
-            history=found.history,
-            dims=("cluster",),
-            diagnostics={**clustering, "start": found.start, **scores},
-        )
-        network.requires_grad_(True)
-        return source.model.recast(
-            SurvivalModel, module=network, outputs=outputs_of(len(sizes)), report=report
-        )
+        from glasswork_vadesc import fitting
 
-    def _split(self, data: gw.Data) -> tuple[gw.Data, gw.Data]:
-        time, event = outcomes.of(data)
-        if not event.any():
-            raise gw.DataError("Every row is censored, so there is nothing to learn survival from.")
-        train, held = data.hold_out(
-            min(_HELD_OUT, _MOST_HELD_OUT / len(time)), seed=self.seed, stratify=event
-        )
-        time, event = outcomes.of(train)
-        if len(time) < _LEAST_ROWS or event.sum() < _LEAST_EVENTS:
-            raise gw.DataError(
-                f"Training needs {_LEAST_ROWS} rows and {_LEAST_EVENTS} events besides those held "
-                f"out, but has {len(time)} and {event.sum()}."
-            )
-        if not time.any():
-            raise gw.DataError("Every time is 0.")
-        if (self.clusters or 1) > len(time):
-            raise gw.SettingsError(f"clusters is {self.clusters}, with {len(time)} training rows.")
-        return train, held
-
-    def _source(self, data: gw.Data, train: gw.Data, held: gw.Data, device: torch.device) -> Source:
-        if self.backbone is not None:
-            return sources.pretrained(self.backbone, train, self.layer, bool(self.tune), device)
-        front = sources.plain(data, train, device)
-        if self.encoder is None:
-            return front
-        return sources.autoencoder(
-            front,
-            self.encoder,
-            self.decoder,
-            (train, held),
-            self.batch_size or _NETWORK_BATCH,
-            epochs=self.epochs,
-            patience=math.ceil(self.patience / 2),
-            learning_rate=self.learning_rate / 2,
-            seed=self.seed,
-        )
-
-
-@torch.no_grad()
-def _codes(network: Network, cohort: Cohort) -> Tensor:
-    return torch.cat([network.encode(network.summary(f))[0] for f in cohort.features.split(4096)])
+        return fitting.fit(self, data, device)

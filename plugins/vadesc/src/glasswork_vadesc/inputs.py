@@ -60,7 +60,7 @@ def _resized(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     if len(shape) == 4:  # Interpolation takes three axes at most.
         volumes = _resized(x.flatten(0, 1), shape[1:]).unflatten(0, x.shape[:2])
         flat = _resized(volumes.flatten(2), (shape[0], math.prod(shape[1:])))
-        return flat.unflatten(2, shape[1:])
+        return flat.reshape(len(x), *shape)
     resized: Tensor = F.interpolate(x[:, None], shape, mode="area")[:, 0]
     return resized
 

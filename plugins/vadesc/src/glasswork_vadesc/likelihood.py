@@ -7,11 +7,11 @@ from torch.nn import functional as F
 import glasswork as gw
 from glasswork_vadesc.inputs import Cells
 
-_LEAST_VARIANCE = 0.01  # Of a standardised number. Without a floor, a copied column scores forever.
+# Without a floor under the variance, a column that is copied exactly would score without limit.
+_COLUMN_FLOOR, _COMPONENT_FLOOR = 1e-2, 1e-3
 
 
-def _normal(error: Tensor, log_variance: Tensor) -> Tensor:
-    variance = log_variance.exp() + _LEAST_VARIANCE
+def _normal(error: Tensor, variance: Tensor) -> Tensor:
     return (error.square() / variance + variance.log()) / -2
 
 
@@ -35,7 +35,7 @@ class Components(nn.Module):
 
     def forward(self, decoded: Tensor, target: Tensor) -> Tensor:
         """Give log p(x | z) up to a constant, (N,)."""
-        return _normal(decoded - target, self.log_variance).sum(1)
+        return _normal(decoded - target, self.log_variance.exp() + _COMPONENT_FLOOR).sum(1)
 
     def expected(self, decoded: Tensor, *, draw: bool = False) -> Tensor:
         """Give the mean features, (N, width). They serve as a draw too, which noise would blur."""
@@ -88,7 +88,8 @@ class Mixed(nn.Module):
         known, target = ~target.isnan(), target.nan_to_num()
         (on, off), indicator = self._log_probabilities(decoded), target / self.steps + self.shares
         levels = indicator * on + self.flags * (1 - indicator) * off
-        scores = torch.where(self.discrete, levels, _normal(decoded - target, self.log_variance))
+        numbers = _normal(decoded - target, self.log_variance.exp() + _COLUMN_FLOOR)
+        scores = torch.where(self.discrete, levels, numbers)
         return (scores * known).sum(1)
 
     def expected(self, decoded: Tensor, *, draw: bool = False) -> Tensor:
@@ -100,5 +101,5 @@ class Mixed(nn.Module):
             lead = on - clocks[0]
             chance = torch.where(self.flags > 0, F.sigmoid(lead - off + clocks[1]), lead)
             noise = torch.randn(on.shape, device="cpu").to(on)
-            decoded = decoded + noise * (self.log_variance.exp() + _LEAST_VARIANCE).sqrt()
+            decoded = decoded + noise * (self.log_variance.exp() + _COLUMN_FLOOR).sqrt()
         return torch.where(self.discrete, (chance - self.shares) * self.steps, decoded)

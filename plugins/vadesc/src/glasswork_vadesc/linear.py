@@ -1,5 +1,7 @@
 """The linear summary from which a fit starts: principal components and a ridge Cox score."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -63,7 +65,7 @@ def cox(
         (solution.grad,) = torch.autograd.grad(value, solution)
         return value.detach()
 
-    optimizer.step(step)  # type: ignore[no-untyped-call]
+    optimizer.step(step)
     return axes @ (solution.detach() * scaling)
 
 
@@ -85,3 +87,12 @@ def breslow(score: Tensor, log_time: Tensor, event: Tensor, at: Tensor) -> Tenso
     at_risk = score[order].double().flip(0).logcumsumexp(0).flip(0)
     jumps = event[order].log() - at_risk[torch.searchsorted(ordered, ordered)]
     return jumps.logcumsumexp(0)[torch.searchsorted(ordered, at, right=True) - 1].float()
+
+
+def dimension(points: Tensor) -> float:
+    """Estimate the intrinsic dimension from each point's five nearest (Levina and Bickel, 2004)."""
+    points = points.unique(dim=0).double()
+    if len(points) < 100:
+        return math.inf
+    distances = torch.cdist(points, points).topk(6, largest=False).values[:, 1:].clamp_min(1e-9)
+    return float(1 / (distances[:, -1:] / distances[:, :-1]).log().mean())

@@ -84,7 +84,9 @@ def _interpolate(at: Tensor, knots: Tensor, values: Tensor) -> tuple[Tensor, Ten
 class Weibulls(nn.Module):
     """The survival model p(t | z, c). Times are logarithms, in the user's units.
 
-    Time is read from `clock`. The scale is τ softplus(βᵀz + b). The unit τ is learnt: far below it the model is log-linear.
+    Time is read from `clock`. The scale is τ softplus(βᵀz + b). The unit τ is learnt: far below it
+    the model is log-linear.
+
     Slopes and shapes are a shared part plus each cluster's own, so that they can be shrunk to
     agree. Parameters are in units of `spread` around `centre`, whatever the range of the times.
     """
@@ -128,4 +130,5 @@ class Weibulls(nn.Module):
         log_hazard = shapes * (reading - self(z))
         capped = log_hazard.clamp_max(LINEAR_FROM)
         hazard = capped.exp() * (1 + log_hazard - capped)
-        return event[:, None] * ((shapes * pace).log() + log_hazard) - hazard
+        density: Tensor = (shapes * pace).log() + log_hazard
+        return event[:, None] * density - hazard

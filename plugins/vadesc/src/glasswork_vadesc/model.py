@@ -14,7 +14,6 @@ import glasswork as gw
 from glasswork import kit
 from glasswork_vadesc import metrics, outcomes
 from glasswork_vadesc.network import Network
-from glasswork_vadesc.sources import outcome_tensors
 
 _CELLS = 2**22  # Of rows times clusters times horizons, computed at once.
 _MOST_SAMPLES = 1_000_000
@@ -84,7 +83,7 @@ class SurvivalModel(gw.Model):
 
     def _observed_rows(self, data: Any) -> tuple[Tensor, Tensor, Tensor]:
         earliest = self._network.earliest
-        parts = [(code, *outcome_tensors(b, earliest, code)) for b, code in self._codes(data)]
+        parts = [(code, *outcomes.tensors(b, earliest, code)) for b, code in self._codes(data)]
         code, log_time, event = (torch.cat(part) for part in zip(*parts, strict=True))
         return code, log_time, event
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork_vadesc.forecast import Forecast
-from glasswork_vadesc.likelihood import Mixed, Components
+from glasswork_vadesc.likelihood import Components, Mixed
 from glasswork_vadesc.mixture import Gaussians, Weibulls
 
 OUTPUTS = ("risk", "time", "survival", "clusters", "embedding")
@@ -18,14 +18,15 @@ OUTPUTS = ("risk", "time", "survival", "clusters", "embedding")
 
 @gw.saveable("vadesc.residual")
 class Residual(nn.Module):
-    """A given linear map, plus a network that starts at zero."""
+    """A given linear map, plus a network that starts at zero. `gain` scales its first layer."""
 
-    def __init__(self, weight: Tensor, hidden: Sequence[int]) -> None:
+    def __init__(self, weight: Tensor, hidden: Sequence[int], gain: float = 1.0) -> None:
         super().__init__()
         self.linear = layer_of(weight, weight.new_zeros(len(weight)))
         layers, width = list[nn.Module](), weight.shape[1]
         for size in hidden:
-            layers += [nn.Linear(width, size), nn.SiLU()]
+            layers += [layer := nn.Linear(width, size), nn.SiLU()]
+            layer.weight.data *= gain if len(layers) == 2 else 1
             width = size
         last = layer_of(weight.new_zeros(len(weight), width), weight.new_zeros(len(weight)))
         self.deep = nn.Sequential(*layers, last).to(weight.device)
@@ -73,7 +74,7 @@ class Network(nn.Module):
     Attributes:
         features: From the inputs to feature vectors.
         summary: From those to a Cox score and principal components. Training leaves it fixed.
-        encoder: From those to the score and the mean of q(z | x), and its log variance.
+        encoder: From the components to a correction of the score, and to q(z | x).
         gaussians: p(c) p(z | c).
         weibulls: p(t | z, c), which takes the score beside z.
         decoder: From z to the parameters of `likelihood`.
@@ -103,11 +104,14 @@ class Network(nn.Module):
         self.register_buffer("log_times", log_times)
         self.horizon, self.earliest = horizon, earliest
 
-    def encode(self, summary: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, summary: Tensor, jitter: float = 0.0) -> tuple[Tensor, Tensor]:
         """Give the score with the mean of z, (N, 1 + J), and the log variance of z, (N, J)."""
-        encoded = self.encoder(summary)
-        code, log_variance = encoded.tensor_split([encoded.shape[1] // 2 + 1], 1)
-        return code, log_variance.clamp(-12, 4)
+        score, components = summary[:, :1], summary[:, 1:]
+        if jitter:
+            components = components + jitter * torch.randn_like(components)
+        encoded = self.encoder(components)
+        correction, mean, log_variance = encoded.tensor_split([1, encoded.shape[1] // 2 + 1], 1)
+        return torch.cat([score + correction, mean], 1), log_variance.clamp(-12, 4)
 
     def code(self, x: Any) -> Tensor:
         """Map inputs to the score with the embedding, (N, 1 + J)."""
@@ -122,13 +126,15 @@ class Network(nn.Module):
         """Give p(t | z) for the result of `code`."""
         return Forecast(self.gaussians(code[:, 1:]).log_softmax(1), code, self.weibulls)
 
-    def bound(self, rows: Rows, noise: Tensor, *, timed: bool = True) -> tuple[Tensor, Tensor]:
+    def bound(
+        self, rows: Rows, noise: Tensor, *, timed: bool = True, jitter: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
         """Give the evidence lower bound (Eq. 4.16) up to a constant, and the `code`.
 
         As q(c | z, t) is the exact posterior, every term in c is in one log-sum-exp. Unless
         `timed`, the survival term is left out, which gives the bound of VaDE (Eq. 4.7).
         """
-        code, log_variance = self.encode(rows.summary)
+        code, log_variance = self.encode(rows.summary, jitter)
         z = code[:, 1:] + noise * (log_variance / 2).exp()
         joint = self.gaussians(z)
         if timed:

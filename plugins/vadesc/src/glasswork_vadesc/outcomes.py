@@ -76,6 +76,12 @@ def of(data: gw.Data) -> tuple[Floats, Flags]:
     return checked(data.get("time"), data.get("event"), data.get("ids"))
 
 
+def tensors(data: gw.Data, earliest: float, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the log times and the events of some data. A time of 0 is taken as `earliest`."""
+    time, event = of(data)
+    return like.new_tensor(np.log(np.where(time > 0, time, earliest))), like.new_tensor(event)
+
+
 def kaplan_meier(time: Floats, event: Flags, at: Floats, *, before: bool = False) -> Floats:
     """Estimate survival at the times `at`, or just before them."""
     from scipy import stats

@@ -15,8 +15,7 @@ from glasswork_vadesc.training import standard_error
 
 _MOST_ROWS = 8000
 _MOST_CLUSTERS, _ROWS_A_CLUSTER = 8, 30
-_STABLE = 0.6  # The mean adjusted Rand index from which a number of clusters may be chosen.
-_ENOUGH = 0.9  # Of the best gain over a single cluster.
+_PRICE = 0.1  # Nats a row. Extra Gaussians that only patch a cluster's tails gain less.
 
 
 @attrs.frozen(eq=False)
@@ -62,7 +61,10 @@ class Placer:
 
     def by_features(self, clusters: int, restarts: int) -> Placement:
         """Run EM from random starts, and keep the most likely mixture."""
-        shares = em.seeds(self.points.design[:, :-2], clusters, restarts if clusters > 1 else 1)
+        # The embedding is whitened, which hides a gap from k-means. The components are not.
+        shares = em.seeds(
+            self.rows.summary[:, 1 : 1 + len(self.noise)], clusters, restarts if clusters > 1 else 1
+        )
         mixtures, joint = em.fit(self.points, shares, self.noise)
         best = int(joint.logsumexp(1).mean(1).argmax())
         labels = joint.argmax(1)
@@ -107,15 +109,15 @@ def _gaussians(mixtures: em.Mixtures, restart: int) -> Gaussians:
 
 
 def choose(candidates: dict[int, Placement]) -> int:
-    """Give the fewest clusters that are stable and explain the held-out rows about as well as any.
+    """Give the fewest clusters within a standard error of the best on the held-out rows.
 
-    That is within a standard error of the best, or with most of its gain over a single cluster.
+    Each cluster has a price, since with enough rows one more always fits a little better.
     """
-    stable = {k: c.scores for k, c in candidates.items() if not c.stability < _STABLE}
-    best = max(stable.values(), key=lambda scores: float(scores.mean()))
-    slack = (1 - _ENOUGH) * float((best - stable[1]).mean())
-    losses = {count: best - scores for count, scores in stable.items()}
-    return min(k for k, loss in losses.items() if loss.mean() <= max(slack, standard_error(loss)))
+    net = {count: placed.scores - _PRICE * count for count, placed in candidates.items()}
+    best = max(net.values(), key=lambda scores: float(scores.mean()))
+    return min(
+        k for k, scores in net.items() if (best - scores).mean() <= standard_error(best - scores)
+    )
 
 
 def agreement(own: Tensor, others: Tensor) -> float:

@@ -31,6 +31,7 @@ def subgroups(figure: Figure, result: "Subgroups") -> None:
     parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
     left, right = parts[0].subplots(1, 2, width_ratios=(3, 2))
     _curves(left, result)
+    parts[0].legend(loc="outside right upper", frameon=False, ncols=1 + count // 16)
     places, clusters = (
         t.numpy()[:: 1 + len(t) // _MOST_POINTS] for t in (result.map, result.clusters)
     )
@@ -63,11 +64,6 @@ def _curves(axes: Axes, result: "Subgroups") -> None:
     p_value = result.diagnostics["log_rank_p"]
     test = "" if np.isnan(p_value) else f", log-rank p {_p(p_value)}"
     axes.set(title=f"Kaplan-Meier curves{test}", xlabel="time", ylabel="survival", ylim=(0, 1.02))
-    axes.legend(
-        frameon=False,
-        ncols=1 + len(result.summary) // 8,
-        loc="upper right" if result.curves.min().max() < 0.5 else "lower left",
-    )
 
 
 def _p(value: float) -> str:

@@ -126,7 +126,8 @@ class Prototypes(gw.Explainer):
         ranked = np.argsort(-density.numpy(), kind="stable")
         near = np.concatenate([ranked[clusters[ranked] == c][: self.cases] for c in range(count)])
         nearest = {"cluster": clusters, "id": ids, "time": time, "event": event}
-        means, cases, own = embedder.decode(network.gaussians.means), None, None
+        means, own = embedder.decode(network.gaussians.means), None
+        cases: Any = None
         if model.columns is not None:
             matrix = torch.cat([_matrix(model, batch) for batch in data.batches(4096)])
             own = model.columns.decode(matrix)

@@ -72,7 +72,7 @@ class Cohort:
             known = features[:, :0] > 0
             if source.cells is not None:
                 known = ~batch.x[:, source.cells.owners].isnan()
-            parts.append((features, known, *outcome_tensors(batch, earliest, features)))
+            parts.append((features, known, *outcomes.tensors(batch, earliest, features)))
         features, known, log_time, event = (torch.cat(part) for part in zip(*parts, strict=True))
         return cls(features, known, log_time, event, earliest)
 
@@ -88,12 +88,6 @@ class Cohort:
             return slice(None)
         rows = torch.randperm(len(self.event), device="cpu")[: most - 1].to(self.event.device)
         return torch.cat([rows, self.event.argmax()[None]])
-
-
-def outcome_tensors(data: gw.Data, earliest: float, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Give the log times and the events of some rows."""
-    time, event = outcomes.of(data)
-    return like.new_tensor(np.log(np.where(time > 0, time, earliest))), like.new_tensor(event)
 
 
 def plain(data: gw.Data, train: gw.Data, device: torch.device) -> Source:
@@ -121,8 +115,8 @@ def _table(data: gw.Data, train: gw.Data, columns: gw.Columns, device: torch.dev
     for name, levels in columns.levels.items():
         if len(levels) > min(_MOST_LEVELS, max(len(data) // 2, 20)):
             raise gw.DataError(
-                f"Column {name!r} has {len(levels)} different texts, such as {levels[0]!r}. Drop it "
-                "if it is an identifier, or else convert it to numbers or merge its rare levels."
+                f"Column {name!r} has {len(levels)} different texts, such as {levels[0]!r}. Drop "
+                "it if it is an identifier, or else convert it to numbers or merge its rare levels."
             )
     reading = gw.Model(nn.Identity(), columns=columns)
     matrix = torch.cat([reading.prepare(b.x).cpu() for b in train.batches(4096)])
@@ -225,7 +219,8 @@ def _check_decoder(decoder: nn.Module, features: Tensor, wanted: Tensor) -> None
     shape = gw.wrap(decoder).predict(features.detach()).shape[1:]
     if shape.numel() != wanted[0].numel():
         raise gw.ModelError(
-            f"decoder gives rows of shape {tuple(shape)}, but the encoder takes {(*wanted.shape[1:],)}."
+            f"decoder gives rows of shape {tuple(shape)}, but the encoder takes "
+            f"{tuple(wanted.shape[1:])}."
         )
 
 

@@ -85,7 +85,7 @@ def _race(
     ahead = run(rival)
     first, second = (f.log_likelihood(held.log_time, held.event) for f in (ahead, run(network)))
     lead = (first - second).detach()
-    if not lead.mean() > max(_RACE_MARGIN, _RACE_ERRORS * standard_error(lead)):
+    if not lead.mean() > (_RACE_ERRORS * standard_error(lead)).clamp_min(_RACE_MARGIN):
         return network
     labels = run(stratified(again)).log_weights.argmax(1)
     found.start = "outcome"

@@ -19,7 +19,8 @@ COMPONENTS = 128
 _MOST_ROWS = 50_000  # Of those from which the axes and the score are estimated.
 _LATENT, _HORIZONS = 16, 24
 _EVENTS_A_PIECE, _MOST_PIECES = 25, 8
-_CHUNK = 4096
+_CHUNK, _NEIGHBOURS = 4096, 2000
+_LOW_DIMENSION = 9  # Above this the estimate is too low to go by.
 
 
 @attrs.frozen(eq=False)
@@ -73,16 +74,17 @@ def build(
     if latent is not None and latent > len(variances):
         raise gw.SettingsError(f"latent is {latent}, but can be {len(variances)} at most here.")
     size = latent or max(1, min(_LATENT, len(variances) // 2, cohort.features.shape[1] // 2))
+    if latent is None and cells is None:
+        # Spare coordinates would hold the curvature of a low manifold, and draw clusters to it.
+        low = linear.dimension(project(cohort.features[cohort.sample(_NEIGHBOURS)])[:, 1:])
+        size = min(size, max(2, round(low))) if low < _LOW_DIMENSION else size
 
     left = variances[size:].mean() if size < len(variances) else variances[-1] / 10
     noise = (left / variances[:size]).clamp(0.02, 0.25)
-    whiten = weight.new_zeros(1 + 2 * size, len(weight))
-    whiten.diagonal()[: 1 + size] = torch.cat(
-        [noise.new_ones(1), ((1 - noise) / variances[:size]).sqrt()]
-    )
-    encoder = Residual(whiten, hidden)
+    whiten = weight.new_zeros(1 + 2 * size, len(variances))
+    whiten.diagonal(-1)[:size] = ((1 - noise) / variances[:size]).sqrt()
+    encoder = Residual(whiten, hidden, gain=3.0)
     encoder.linear.bias.data[1 + size :] = noise.log()
-    encoder.deep[0].weight.data *= 3
 
     levels = torch.linspace(0.02, 0.98, _HORIZONS, device=weight.device)
     limits = torch.stack(cohort.features.aminmax(dim=0))
@@ -104,7 +106,7 @@ def build(
     )
     rows = rows_of(network, source, cohort)
     # The coordinates are uncorrelated, so least squares needs one quotient for each.
-    z = rows.summary @ whiten[1 : 1 + size].T
+    z = rows.summary[:, 1:] @ whiten[1 : 1 + size].T
     loadings = rows.target.nan_to_num().T @ z / z.square().sum(0)
     network.decoder = Residual(loadings, tuple(reversed(hidden))[:1])
     return network, rows
@@ -141,6 +143,7 @@ def proportional(
 def rescore(network: Network, cohort: Cohort) -> None:
     """Estimate the Cox score again from more rows, keeping the old score's mean on them."""
     expand, project = network.summary
+    assert isinstance(project, nn.Linear)
     found = Axes.of(expand, cohort)
     project.bias.data[0] += (project.weight[0] - found.cox) @ found.mean
     project.weight.data[0] = found.cox

@@ -11,18 +11,42 @@ from torch import Tensor, nn
 from glasswork import kit
 from glasswork_vadesc import outcomes
 from glasswork_vadesc.forecast import Forecast
+from glasswork_vadesc.likelihood import Components
 from glasswork_vadesc.mixture import Weibulls
 from glasswork_vadesc.network import Network, Rows
 
 _EPOCH_ROWS = 50_000  # A larger cohort is validated after so many rows.
 _PENALTIES = {"slope": 30.0, "own_slopes": 100.0, "own_log_shapes": 10.0}  # Gaussian priors.
-_NOISE, _NOISY_ROWS = 0.25, 4000  # On the components. It fades in cohorts larger than this.
+_JITTER, _JITTERED_ROWS = 0.25, 4000  # On the components. It fades in cohorts larger than this.
 _CLIP = 5.0
 
 
 def standard_error(values: Tensor) -> Tensor:
     """Give the standard error of a mean."""
     return values.std(correction=0) / math.sqrt(len(values))
+
+
+class _Average:
+    """A moving average of parameters, which has less of the noise of single steps.
+
+    Training goes on from the raw values, but the average is what is validated and kept.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self.live = [parameter.detach() for parameter in parameters]
+        self.raw, self.mean = ([t.clone() for t in self.live] for _ in range(2))
+        self.steps = 0
+
+    def update(self) -> None:
+        self.steps += 1
+        torch._foreach_lerp_(self.mean, self.live, 4 / (self.steps + 3))
+
+    def show(self) -> None:
+        torch._foreach_copy_(self.raw, self.live)
+        torch._foreach_copy_(self.live, self.mean)
+
+    def hide(self) -> None:
+        torch._foreach_copy_(self.live, self.raw)
 
 
 @attrs.frozen(eq=False)
@@ -48,7 +72,7 @@ class Trainer:
         module: nn.Module,
         groups: Iterable[tuple[Iterable[nn.Parameter], float]],
         loss: Callable[[Tensor], Tensor],
-        validate: Callable[[], Tensor] | None,
+        validate: Callable[[], Tensor],
         epochs: int,
         patience: int,
         *,
@@ -64,15 +88,26 @@ class Trainer:
         others = [p for p in module.parameters() if p.requires_grad and p not in chosen]
         size = batch_size or self.batch_size
         shuffled = kit.minibatches(len(self.train), size, self.train.event.device)
+        average = _Average([p for group in rates for p in group["params"]])
+
+        def batches() -> list[Tensor]:
+            average.hide()
+            return list(shuffled())[: math.ceil(_EPOCH_ROWS / size)]
+
+        def validate_average() -> Tensor:
+            average.show()
+            return validate()
+
         for parameter in others:
             parameter.requires_grad_(False)
         history = kit.train(
             module,
             loss,
-            lambda: list(shuffled())[: math.ceil(_EPOCH_ROWS / size)],
+            batches,
             epochs=epochs,
             seed=int(torch.randint(2**31, (), device="cpu")),
-            validate=validate,
+            validate=validate_average,
+            after_step=average.update,
             patience=patience,
             optimizer=torch.optim.Adam([group for group in rates if group["params"]], fused=True),
             schedule=(lambda epoch: (1 + math.cos(math.pi * epoch / epochs)) / 2)
@@ -107,15 +142,15 @@ class Trainer:
         weights = outcomes.horizon_weights(time, event, horizons.double().exp().cpu().numpy())
         died, alive = (horizons.new_tensor(weight) for weight in weights)
 
-        def losses(forecast: Forecast) -> Tensor:
-            survival = forecast.survival(horizons)
+        def losses(survival: Tensor) -> Tensor:
             return -(alive * (survival + 1e-4).log() + died * (1.0001 - survival).log()).mean(1)
 
         score = self.held.summary[:, :1]
-        reference = losses(Forecast(torch.zeros_like(score), score, self.reference)).detach()
+        start = Forecast(torch.zeros_like(score), score, self.reference)
+        reference = losses(start.survival(horizons)).detach()
 
         def judge(code: Tensor) -> Tensor:
-            own = losses(network.forecast(code))
+            own = losses(network.forecast(code).survival(horizons))
             return own.mean() + standard_error(own - reference)
 
         return judge
@@ -135,7 +170,8 @@ class Trainer:
         """Turn the linear encoder from the principal axes to those that decode best."""
         parts = (network.encoder.linear, network.decoder, network.likelihood)
         groups = [(part.parameters(), 1.0) for part in parts]
-        self._run(network, groups, *self._untimed(network), self.epochs_for(1000, 12), 3)
+        most = 40 if isinstance(network.likelihood, Components) else 8
+        self._run(network, groups, *self._untimed(network), self.epochs_for(1000, most), 3)
 
     def decoder(self, network: Network) -> None:
         """Fit the decoder to the final embeddings."""
@@ -169,9 +205,9 @@ class Trainer:
         groups = [(network.weibulls.parameters(), 6.0)]
         self._run(network.weibulls, groups, loss, lambda: score(held), self.epochs_for(600, 30), 3)
 
-    def _objective(self, network: Network, rows: Rows) -> Tensor:
+    def _objective(self, network: Network, rows: Rows, jitter: float = 0.0) -> Tensor:
         """Give minus the bound, with the likelihood of the time at the mean of z weighted in."""
-        bound, code = network.bound(rows, self._noise(network, len(rows)))
+        bound, code = network.bound(rows, self._noise(network, len(rows)), jitter=jitter)
         predictive = network.forecast(code).log_likelihood(rows.log_time, rows.event)
         weight = self.survival_weight
         return self._penalty(network) - (bound + (weight - 1) * predictive).mean() / weight
@@ -191,14 +227,10 @@ class Trainer:
 
     def joint(self, network: Network, epochs: int, *, anneal: bool) -> kit.History:
         """Train everything after the features."""
-        score, summary = self._judge(network), self.train.summary
-        level = summary.new_full(summary.shape[1:], _NOISE * min(1, _NOISY_ROWS / len(summary)))
-        level[0] = 0
+        score, jitter = self._judge(network), _JITTER * min(1, _JITTERED_ROWS / len(self.train))
 
         def loss(rows: Tensor) -> Tensor:
-            batch = self.train[rows]
-            noisy = batch.summary.addcmul(torch.randn_like(batch.summary), level)
-            return self._objective(network, attrs.evolve(batch, summary=noisy))
+            return self._objective(network, self.train[rows], jitter)
 
         def validate() -> Tensor:
             return score(network.encode(self.held.summary)[0])
