@@ -80,6 +80,11 @@ def _dates(stamps: "pd.Index[Any]") -> "pd.Index[Any] | None":
     """Read dates or durations, or give None if these are something else."""
     if isinstance(stamps, pd.PeriodIndex):
         return stamps.to_timestamp()
+    if stamps.dtype.kind in "iuf" and _named_clock(stamps.name):
+        digits = pd.Series(stamps).dropna()
+        if len(digits) and digits.between(15000101, 25001231).all():
+            dates = pd.to_datetime(stamps, errors="coerce", format="%Y%m%d")
+            return dates if dates.notna().sum() == len(digits) else None
     if stamps.dtype.kind in "mMbiufc":
         return stamps if stamps.dtype.kind in "mM" else None
     text = pd.Series(stamps).astype("string").str.strip().replace("", pd.NA)
@@ -96,9 +101,8 @@ def _dates(stamps: "pd.Index[Any]") -> "pd.Index[Any] | None":
         best = max(readings, key=lambda reading: reading.count())
         if not best.count():
             return None
-        raise gw.DataError(
-            f"{_called(stamps)} hold {text[best.isna() & text.notna()].iloc[0]!r}, which is no date."
-        )
+        wrong = text[best.isna() & text.notna()].iloc[0]
+        raise gw.DataError(f"{_called(stamps)} hold {wrong!r}, which is no date.")
     # 01/02/2024 has two readings. The wrong one jumps whenever the day or the month rolls over.
     best = min(whole, key=_unevenness)
     return pd.DatetimeIndex(best, name=stamps.name).tz_localize(None)

@@ -9,7 +9,7 @@ keeps it honest even if the forecaster was trained on these very rows.
 import attrs
 import numpy as np
 from numpy.typing import NDArray
-from scipy import linalg, special
+from scipy import fft, linalg, special
 
 import glasswork as gw
 from glasswork_gvar.series import Array, Rows, Series, thinned
@@ -40,6 +40,12 @@ class Evidence:
     residuals: Array
 
 
+def lag_factors(lags: int) -> Array:
+    """Give the factors that correct p-values for trying several lags, least for the most recent."""
+    each = np.arange(1, lags + 1)
+    return np.asarray(each * (1 / each).sum())
+
+
 def confirm(series: Series, strength: Array, seed: int, halves: int = _HALVES) -> Evidence:
     """Test the inputs, given their `strength` (lag - 1, cause, effect) in some forecaster."""
     lags, count, _ = strength.shape
@@ -56,7 +62,8 @@ def confirm(series: Series, strength: Array, seed: int, halves: int = _HALVES) -
             kept = _select(terms, y)
             design, inputs = terms.values[kept], terms.inputs[kept]
             scores, residuals[effect] = _scores(design, y)
-            tail = 2 * special.stdtr(len(y) - len(kept) - 1, -np.abs(scores))
+            free = np.minimum(_freedom(design), len(y) - len(kept) - 1)
+            tail = 2 * special.stdtr(free, -np.abs(scores))
             tested = inputs != _CONTROL
             each = np.broadcast_to((tail * terms.rivals[kept])[:, None], inputs.shape)
             np.minimum.at(p_values[effect], inputs[tested], each[tested])
@@ -101,18 +108,19 @@ def _terms(series: Series, targets: Rows, strength: Array, effect: int) -> _Term
     trust = (_FAR / np.maximum(np.abs(x).max(0), _FAR)) ** 3
     shapes = [x**2, np.abs(x), np.tanh(2 * x), np.sin(2 * x)]
     first, second = np.triu_indices(len(top), 1)
+    partner = lag_factors(lags)[np.maximum(top[first], top[second]) // count]
     controls = _controls(series, targets, effect, lags)
     kinds = [
         (controls, np.full((2, len(controls)), _CONTROL), 1),
         (linear, [ranked, ranked], 2),
         (np.concatenate(shapes), np.tile(top, (2, _SHAPES)), 4 * _SHAPES),
-        (x[first] * x[second], [top[first], top[second]], 4 * lags * count),
+        (x[first] * x[second], [top[first], top[second]], 4 * count * partner),
     ]
     values = _centred(np.concatenate([kind[0] for kind in kinds]), trust)
     lengths = np.sqrt(np.einsum("tn,tn->t", values, values))
     values /= np.where(lengths > 1e-9, lengths, np.inf)[:, None]
     inputs = np.concatenate([np.transpose(kind[1]) for kind in kinds]).astype(np.intp)
-    rivals = np.concatenate([np.full(len(kind[0]), float(kind[2])) for kind in kinds])
+    rivals = np.concatenate([np.full(len(kind[0]), kind[2], float) for kind in kinds])
     # The effect's own past enters easily, because leaving it out makes other series look useful.
     own = ((inputs == _CONTROL) | (inputs % count == effect)).all(1)
     bar = np.where(own, 2.0, 3.0 + 2 * np.log(lags)) + 2 * np.log(rivals)
@@ -185,8 +193,20 @@ def _scores(design: Array, y: Array) -> tuple[Array, Array]:
     return influence @ y / np.sqrt(np.max(variances, axis=0) + 1e-300), residuals
 
 
+def _freedom(design: Array) -> Array:
+    """Count the independent observations behind each term, as its degrees of freedom.
+
+    They are few if a handful of rows carry the term (Satterthwaite), or if it drifts or repeats
+    (Bartlett). Both make large t statistics common between unrelated series.
+    """
+    rows = design.shape[1]
+    autocorrelation = fft.irfft(np.abs(fft.rfft(design, 2 * rows)) ** 2)
+    counts = np.minimum(1 / (design**4).sum(1), rows / (autocorrelation**2).sum(1))
+    return np.asarray(np.maximum(counts, 2))
+
+
 def _seen(design: Array, y: Array, signs: Array, chosen: Array) -> NDArray[np.bool_]:
-    """Refit on the `chosen` blocks of time, and tell which terms keep their sign at the 5% level."""
+    """Refit on the `chosen` blocks, and tell which terms keep their sign at the 5% level."""
     blocks = np.array_split(np.vstack([np.full(len(y), len(y) ** -0.5), design, y]), _BLOCKS, 1)
     grams = np.tensordot(chosen, np.stack([block @ block.T for block in blocks]), 1)
     inverse = np.linalg.inv(grams[:, :-1, :-1] + 1e-12 * np.eye(len(design) + 1))

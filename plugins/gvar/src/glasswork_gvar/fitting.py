@@ -42,9 +42,11 @@ def fit(settings: GVAR, known: Series, extra: Series | None, device: torch.devic
         choice, share = training.Choice(settings.lags, settings.sparsity, settings.smoothness), 0.0
     rows = known.targets(choice.lags)
     network = trainer.fit(rows, choice)
-    if isinstance(network, Gated) and share:
+    if isinstance(network, Gated) and settings.sparsity is None:
         dense = linear.ridge(series, rows, choice.lags)
-        network.blend(torch.as_tensor(dense, device=device).to(network.anchor), share)
+        network.blend(
+            torch.as_tensor(dense, device=device).to(network.anchor), share, training.RESIDUE
+        )
     mean, scale = torch.as_tensor(np.stack([series.mean, series.scale]), device=device)
     varies = torch.as_tensor(~series.constant, device=device)
     report = SearchReport(

@@ -47,7 +47,7 @@ def var_test(series: Any, *, lags: int | None = None, confidence: float = 0.95) 
 
     Args:
         series: Whatever `gw.fit("gvar", series)` takes.
-        lags: The order. By default the Bayesian information criterion chooses up to 10.
+        lags: The order. By default Akaike's information criterion chooses up to 10.
         confidence: One minus the false discovery rate of the Benjamini-Hochberg procedure.
     """
     from glasswork_gvar import inference

@@ -8,7 +8,7 @@ import numpy as np
 
 import glasswork as gw
 from glasswork_gvar import fitting, linear, search, slopes, threshold
-from glasswork_gvar.confirm import Evidence, confirm
+from glasswork_gvar.confirm import Evidence, confirm, lag_factors
 from glasswork_gvar.granger import Granger
 from glasswork_gvar.model import GVARModel
 from glasswork_gvar.network import Forecaster
@@ -29,7 +29,8 @@ def of_forecaster(settings: Granger, model: gw.Model, data: gw.Data) -> GrangerG
     explained = slopes.explained(model, series, lags)[~series.constant]
     found = slopes.of_model(model, series, lags)
     evidence, strength = confirm(series, found.size, settings.seed), found.size.max(0)
-    q_values = threshold.adjusted(lags * evidence.p_values.min(0), _testable(series))
+    p_values = (lag_factors(lags)[:, None, None] * evidence.p_values).min(0)
+    q_values = threshold.adjusted(p_values, _testable(series))
     confirmed, noise = q_values <= 1 - settings.confidence, evidence.residuals.std(0)
     edges = confirmed & (strength > _UNUSED * noise)
     pairs = ~np.eye(len(edges), dtype=bool)
@@ -45,7 +46,8 @@ def of_forecaster(settings: Granger, model: gw.Model, data: gw.Data) -> GrangerG
         reverse = slopes.of_model(_backward(settings, model, series), series.reversed(), lags)
         agreed, kept, agreement = threshold.forward_backward(strength, reverse.size.max(0))
         edges, curve = np.where(pairs, agreed & (strength > 0), edges), np.stack([kept, agreement])
-        notes["agreement"] = float(agreement.max(initial=0))
+        if agreed.any():
+            notes["agreement"] = float(agreement[agreed.sum() - 1])
     else:
         edges = (strength >= settings.threshold) & (strength > 0)
     groups = model.groups if isinstance(model, GVARModel) else {}

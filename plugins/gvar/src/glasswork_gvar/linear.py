@@ -14,23 +14,30 @@ def _design(series: Series, rows: Rows, lags: int) -> Array:
 
 
 def ridge(series: Series, rows: Rows, lags: int) -> Array:
-    """Fit with the ridge penalty of least leave-one-out error: (effect, window x cause)."""
+    """Fit by ridge regression, and give the coefficients as (effect, window x cause).
+
+    The penalty is the heaviest whose leave-one-out error is within a standard error of the least.
+    """
     rows = thinned(rows, _MOST_RIDGE_ROWS)
     x, y = _design(series, rows, lags), series.standard[rows]
     left, singular, right = np.linalg.svd(x, full_matrices=False)
     projected, squares = left.T @ y, left**2
 
-    def error(penalty: float) -> float:
+    def squared_errors(penalty: float) -> Array:
         kept = singular**2 / (singular**2 + penalty)
         residuals = (y - left @ (kept[:, None] * projected)) / (1 - squares @ kept)[:, None]
-        return float(np.log((residuals**2).mean(0) + 1e-12).sum())
+        return np.asarray(residuals**2 + 1e-12)
 
-    best = min(len(rows) * np.logspace(-4, 2, 25), key=error)
+    penalties = len(rows) * np.logspace(-4, 2, 25)
+    losses = np.array([np.log(squared_errors(one).mean(0)).mean() for one in penalties])
+    least = squared_errors(penalties[losses.argmin()])
+    slack = (least / least.mean(0)).mean(1).std() / len(rows) ** 0.5
+    best = penalties[losses <= losses.min() + slack].max()
     return np.asarray(projected.T * (singular / (singular**2 + best)) @ right)
 
 
 def order(series: Series, most: int) -> int:
-    """Choose the lags by the Bayesian information criterion, up to `most`."""
+    """Choose the lags by Akaike's information criterion, up to `most`."""
     count = int((~series.constant).sum())
     while most > 1 and len(series.targets(most)) < 2 * (most * count + 1):
         most -= 1
@@ -42,7 +49,7 @@ def order(series: Series, most: int) -> int:
     def criterion(lags: int) -> float:
         left = triangle[1 + lags * count :, -count:]
         spread = np.linalg.slogdet(left.T @ left + 1e-12 * np.eye(count))[1]
-        return float(spread + np.log(len(y)) * lags * count**2 / len(y))
+        return float(spread + 2 * lags * count**2 / len(y))
 
     return min(range(1, most + 1), key=criterion) if count else 1
 

@@ -26,7 +26,7 @@ class Terms(NamedTuple):
 
 @gw.saveable("gvar.gated")
 class Gated(nn.Module):
-    """One small tanh layer for each effect: Φ[:, effect](z) = linear + tanh(gates z + shift) values.
+    """A tanh layer for each effect: Φ[:, effect](z) = linear + tanh(gates z + shift) values.
 
     The forecast Φ(z) z is then linear z + tanh(gates z + shift) · (values z), two matrix products
     that never form Φ. An input's weights in all three roles are penalised together, so it cannot
@@ -79,8 +79,10 @@ class Gated(nn.Module):
         values = self._roles(self.weight)[2].transpose(0, 1)
         return ((change @ change.mT) * (values @ values.mT)).sum() / len(z)
 
-    def blend(self, constant: Tensor, share: float) -> None:
-        """Average with a linear model, whose coefficients are shaped as `anchor`."""
+    @torch.no_grad()
+    def blend(self, constant: Tensor, share: float, floor: float) -> None:
+        """Drop the weights of inputs below `floor`, and average with `constant` coefficients."""
+        self.weight *= self.weight.square().sum(0) > floor**2
         self.anchor.lerp_(constant, share)
         self.unit.mul_(1 - share)
 
@@ -121,7 +123,7 @@ class Supplied(nn.Module):
         self.factor = nn.Parameter(example.new_ones(lags, count, count) / lags)
         self.intercept = nn.Parameter(example.new_zeros(count))
         problems = []
-        for self.whole in (True, False):  # noqa: B020
+        for self.whole in (True, False):
             try:
                 self.coefficients(example)
             except Exception as error:

@@ -83,8 +83,8 @@ def linear_var(
 ) -> Simulation:
     """Simulate a stable linear vector autoregression (Eq. 3.2) with standard normal noise.
 
-    Each variable follows its own last value and `parents` others, each at a random lag up to `lags`.
-    Or give `coefficients`, indexed `[lag - 1, cause, effect]`, in place of all three settings.
+    Each variable follows its own last value and `parents` others, at random lags up to `lags`.
+    Or give `coefficients`, indexed `[lag - 1, cause, effect]`, in place of those and `variables`.
     """
     _require(variables=(variables, 1), steps=(steps, 1), lags=(lags, 1), seed=(seed, 0))
     random = np.random.default_rng(seed)

@@ -62,8 +62,9 @@ def forward_backward(forward: Array, backward: Array) -> tuple[Mask, Array, Arra
     agreement = (shared / kept + 1 - (kept - shared) / (total - kept)) / 2
     edges = np.zeros_like(pairs)
     if total:
-        densest_best = kept[agreement >= agreement.max() - 1e-12][-1]
-        edges[pairs] = ranks[0] <= densest_best
+        # With one imaginary miss on each side, a lone edge that agrees does not beat fifty.
+        cautious = shared / (kept + 1) + (total - 2 * kept + shared) / (total - kept + 1)
+        edges[pairs] = ranks[0] <= kept[cautious.round(12).argmax()]
     return edges, kept / max(total, 1), agreement
 
 

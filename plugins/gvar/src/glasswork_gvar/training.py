@@ -20,6 +20,7 @@ SUPPLIED_STEPS, SUPPLIED_RATE = 300, 0.005
 # The sparsity penalty of a coefficient is quadratic below _CORE, so that weak causes are still
 # ranked, and flattens past _KNEE, so that strong ones are hardly shrunk.
 _CORE, _KNEE = 0.01, 0.5
+RESIDUE = 2 * _CORE  # What the optimiser leaves of an input that the penalty has shut off.
 _HUBER = 0.3  # In root-mean-square errors: where the fit term turns from quadratic to linear.
 _SMOOTHED_ROWS = 128
 _WARM_UP = 0.5  # Of the steps. At full weight from the start, the penalty stifles curved effects.
@@ -55,6 +56,7 @@ class Trainer:
         values: The standardised series, (rows, variables), on the device.
         membership: (variables, groups), 1 where a variable is in a group; or None.
         network: The user's coefficient network, or None for ours.
+        effects: The variables to forecast. Ours fits each apart, so a search may try only some.
     """
 
     values: Tensor
@@ -65,6 +67,7 @@ class Trainer:
     learning_rate: float
     batch_size: int
     seed: int
+    effects: slice = attrs.field(factory=lambda: slice(None))
 
     def spans(self, targets: Tensor, lags: int) -> Tensor:
         """Give each target with the window before it: (N, lags + 1, variables)."""
@@ -78,7 +81,7 @@ class Trainer:
         # Chernozhukov and Wang's square-root lasso), so `sparsity` means the same on all data.
         weight = math.sqrt(math.log(1 + lags * self.values.shape[1]) / len(targets))
         weights = weight * torch.as_tensor(choice.weights(self.values.shape[1]), device="cpu")
-        weights = weights.permute(2, 0, 1).flip(1).contiguous().to(self.values)
+        weights = weights.permute(2, 0, 1)[self.effects].flip(1).contiguous().to(self.values)
         ramp = (min(step / (_WARM_UP * self.steps), 1) for step in itertools.count(1))
         unit = network.unit if isinstance(network, Gated) else 1
 
@@ -86,7 +89,7 @@ class Trainer:
             """Eq. 3.7, summed over the effects, with the changes that the manual lists."""
             spans = self.spans(targets[rows], lags)
             forecast, energy = network.terms(spans[:, :-1])
-            squared = ((forecast - spans[:, -1].T) / unit).square()  # (effect, N)
+            squared = ((forecast - spans[:, -1, self.effects].T) / unit).square()  # (effect, N)
             bend = _HUBER**2 * squared.detach().mean(1, keepdim=True) + 1e-8
             total = (squared + bend).sqrt().sum() / len(rows)
             total = total + next(ramp) * self._sparsity(energy, weights)
@@ -134,14 +137,16 @@ class Trainer:
         unit = (after - persistence * before).square().mean(0).sqrt().clamp_min(1e-4)
         anchor = nn.functional.pad(persistence.diag(), ((lags - 1) * len(unit), 0))
         with kit.seeded(self.seed):
-            return Gated(anchor, unit[:, None], self.hidden).to(self.values)
+            return Gated(anchor[self.effects], unit[self.effects, None], self.hidden).to(
+                self.values
+            )
 
     @torch.no_grad()
     def errors(self, network: Gated | Supplied, rows: Rows, lags: int) -> Array:
-        """Give the forecast errors, (N, variables)."""
+        """Give the forecast errors, (N, effects)."""
         targets = torch.as_tensor(rows, device=self.values.device)
         spans = (self.spans(part, lags) for part in targets.split(self.batch_size))
-        errors = torch.cat([span[:, -1] - network(span[:, :-1]) for span in spans])
+        errors = torch.cat([span[:, -1, self.effects] - network(span[:, :-1]) for span in spans])
         return errors.cpu().double().numpy()
 
 
