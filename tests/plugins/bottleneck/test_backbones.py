@@ -75,7 +75,7 @@ def test_tuning_learns_what_the_frozen_features_lack():
     backbone.body[0].weight.data[:, 1] = 0  # Blind to the second concept.
     frozen = fit(data, backbone=backbone, layer="body")
     with testing.untouched(backbone):
-        tuned = fit(data, backbone=backbone, layer="body", tune=True, backbone_rate=3e-2, epochs=15)
+        tuned = fit(data, backbone=backbone, layer="body", tune=True, backbone_rate=3e-3, epochs=60)
     scores = [model.report.concept_scores["c1"]["auroc"] for model in (frozen, tuned)]
     assert scores[0] < 0.8 < 0.95 < scores[1]
     testing.assert_same(tuned.module.stems[0][0].backbone.body[1], backbone.body[1])

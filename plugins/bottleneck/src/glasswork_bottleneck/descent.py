@@ -18,7 +18,7 @@ _LARGE_MODULE, _LEAST_GAIN, _PLATEAU = 100_000, 1.5e-3, 1e-2
 def mixed_precision(module: nn.Module) -> Callable[[Any], Tensor]:
     """Run a large module's products in bfloat16, on a CPU that has instructions for it."""
     weights = list(module.parameters())
-    able = getattr(torch.cpu, "get_capabilities", dict)()
+    able: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     native = weights[0].is_cpu and (able.get("avx512_bf16") or able.get("amx_bf16"))
     if not native or sum(weight.numel() for weight in weights) < _LARGE_MODULE:
         return module

@@ -76,6 +76,6 @@ class Specialists(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Map (M, inputs + 1), as a router gives it, to (M, outputs)."""
         kinds, order = x[:, -1].long().sort(stable=True)
-        groups = x[:, :-1].index_select(0, order).split(kinds.bincount().tolist())  # type: ignore[no-untyped-call]
+        groups = x[:, :-1].index_select(0, order).split(kinds.bincount().tolist())
         outputs = [layer(group) for layer, group in zip(self.layers, groups, strict=False)]
         return torch.cat(outputs).index_select(0, order.argsort())

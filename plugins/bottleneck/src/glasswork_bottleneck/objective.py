@@ -111,6 +111,6 @@ class Objective:
             torch.autograd.backward(total)
             return total.detach()
 
-        solver.step(posterior)  # type: ignore[no-untyped-call]
+        solver.step(posterior)
         scale = slope.detach().clamp(-8, 8).exp()[owners]
         return Affine(scale, centre * (1 - scale) + shift.detach())

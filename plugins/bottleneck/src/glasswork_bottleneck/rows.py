@@ -54,7 +54,7 @@ def read(
     features: Sequence[kit.Features | None],
 ) -> Reading:
     """Read the data once. `front` prepares its batches."""
-    extractors = [cut and cut.model().isolated() for cut in features]
+    extractors = [None if cut is None else cut.model().isolated() for cut in features]
     parts: list[list[Packed]] = [[] for _ in sources]
     names = [name for name in _LABELS if data.has(name)]
     loaded: dict[str, list[Any]] = {name: [] for name in names if getattr(data, name) is None}
@@ -207,7 +207,7 @@ class Rows:
         """Yield the numbers and views of these rows, in order."""
         size = -(-len(rows) // -(-len(rows) // size))  # So that the last batch is not tiny.
         inputs = self._stream(rows, size) if self.streams else None
-        for part in rows.split(size):  # type: ignore[no-untyped-call]
+        for part in rows.split(size):
             x = next(inputs) if inputs else None
             each = zip(self.sources, self.stems, self.cache, strict=True)
             yield part, [take(part) if take else s.pack(x).map(stem) for s, stem, take in each]

@@ -70,7 +70,7 @@ class Packed:
         values: Tensor = self.values
         assert self.mask is not None
         if self.full:
-            return values.unflatten(0, self.mask.shape)  # type: ignore[no-any-return,no-untyped-call]
+            return values.unflatten(0, self.mask.shape)  # type: ignore[no-any-return]
         return values.new_zeros(*self.mask.shape, *values.shape[1:]).index_put((self.mask,), values)
 
 
