@@ -7,7 +7,7 @@ from glasswork_gvar import linear_var
 
 @pytest.fixture(scope="session")
 def planted():
-    """dose raises level at lag 1, level lowers pain at lag 3, and weather is on its own."""
+    """Dose raises level at lag 1, level lowers pain at lag 3, and weather is on its own."""
     weights = np.zeros((3, 4, 4))
     weights[0] = 0.4 * np.eye(4)
     weights[0, 0, 1], weights[2, 1, 2] = 0.6, -0.5

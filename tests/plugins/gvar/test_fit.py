@@ -81,7 +81,7 @@ def test_a_group_keeps_its_weak_member():
     weights = np.zeros((5, 5))
     weights[0, 4], weights[1, 4] = 1.0, 0.2
     series = linear_var(steps=400, coefficients=weights).series
-    settings = {"lags": 1, "sparsity": 3.5, "smoothness": 0.0}
+    settings = {"lags": 1, "sparsity": 7.0, "smoothness": 0.0}
     alone, grouped = (
         gw.explain("granger", gw.fit("gvar", series, groups=groups, **settings), series)
         for groups in (None, {"drugs": ["x0", 1]})

@@ -83,11 +83,13 @@ def _dates(stamps: "pd.Index[Any]") -> "pd.Index[Any] | None":
     if stamps.dtype.kind in "iuf" and _named_clock(stamps.name):
         digits = pd.Series(stamps).dropna()
         if len(digits) and digits.between(15000101, 25001231).all():
-            dates = pd.to_datetime(stamps, errors="coerce", format="%Y%m%d")
-            return dates if dates.notna().sum() == len(digits) else None
+            text = stamps.astype("string").str[:8]
+            dates = pd.to_datetime(text, errors="coerce", format="%Y%m%d")
+            return dates if len(dates.dropna()) == len(digits) else None
     if stamps.dtype.kind in "mMbiufc":
         return stamps if stamps.dtype.kind in "mM" else None
-    text = pd.Series(stamps).astype("string").str.strip().replace("", pd.NA)
+    text = pd.Series(stamps).astype("string").str.strip()
+    text = text.mask(text.eq("").fillna(False))
     filled = text.dropna()
     if filled.empty or filled[:100].str.contains(_DATE).mean() < 0.5:
         return None

@@ -8,7 +8,7 @@ keeps it honest even if the forecaster was trained on these very rows.
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import fft, linalg, special
 
 import glasswork as gw
@@ -110,7 +110,7 @@ def _terms(series: Series, targets: Rows, strength: Array, effect: int) -> _Term
     first, second = np.triu_indices(len(top), 1)
     partner = lag_factors(lags)[np.maximum(top[first], top[second]) // count]
     controls = _controls(series, targets, effect, lags)
-    kinds = [
+    kinds: list[tuple[Array, ArrayLike, ArrayLike]] = [
         (controls, np.full((2, len(controls)), _CONTROL), 1),
         (linear, [ranked, ranked], 2),
         (np.concatenate(shapes), np.tile(top, (2, _SHAPES)), 4 * _SHAPES),

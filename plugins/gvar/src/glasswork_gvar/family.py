@@ -30,7 +30,7 @@ class GVAR(gw.Family):
         10, "The most lags that are tried when lags is None.", at_least=1, at_most=MOST_LAGS
     )
     sparsity: float | None = gw.setting(
-        None, "How strongly coefficients are pulled to 0. Useful from 0.3 to 2.5.", at_least=0
+        None, "How strongly coefficients are pulled to 0. Useful from 0.3 to 7.", at_least=0
     )
     smoothness: float | None = gw.setting(
         None, "How strongly coefficients are kept from changing. Useful up to 3.", at_least=0
@@ -58,5 +58,6 @@ class GVAR(gw.Family):
         from glasswork_gvar import fitting, series
 
         known = series.read(data)
-        extra = data.validation and series.read(data.validation, gw.Columns(known.names))
+        given = data.validation
+        extra = None if given is None else series.read(given, gw.Columns(known.names))
         return fitting.fit(self, known, extra, device)

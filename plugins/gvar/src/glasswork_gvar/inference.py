@@ -17,7 +17,7 @@ from glasswork_gvar.series import Array, Series, read
 from glasswork_gvar.slopes import Slopes
 from glasswork_gvar.threshold import Mask
 
-_UNUSED = 1e-3  # A strength below this share of the effect's noise means that a cause is ignored.
+_UNUSED = 0.01  # A strength below this share of the effect's noise means that a cause is ignored.
 
 
 def of_forecaster(settings: Granger, model: gw.Model, data: gw.Data) -> GrangerGraph:

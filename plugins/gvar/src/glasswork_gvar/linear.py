@@ -44,7 +44,7 @@ def order(series: Series, most: int) -> int:
     rows = series.targets(most)
     y = series.standard[rows][:, ~series.constant]
     recent = windows(series.standard, rows, most)[:, ::-1, ~series.constant].reshape(len(y), -1)
-    triangle = np.linalg.qr(np.hstack([np.ones((len(y), 1)), recent, y]), mode="r")
+    triangle = np.asarray(np.linalg.qr(np.hstack([np.ones((len(y), 1)), recent, y]), mode="r"))
 
     def criterion(lags: int) -> float:
         left = triangle[1 + lags * count :, -count:]

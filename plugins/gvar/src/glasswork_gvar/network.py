@@ -82,7 +82,7 @@ class Gated(nn.Module):
     @torch.no_grad()
     def blend(self, constant: Tensor, share: float, floor: float) -> None:
         """Drop the weights of inputs below `floor`, and average with `constant` coefficients."""
-        self.weight *= self.weight.square().sum(0) > floor**2
+        self.weight.mul_(self.weight.square().sum(0) > floor**2)
         self.anchor.lerp_(constant, share)
         self.unit.mul_(1 - share)
 
@@ -90,7 +90,7 @@ class Gated(nn.Module):
         """Give the generalised coefficients."""
         linear, _, values = self._roles(self.weight)
         added = linear + torch.einsum("hen,hed->ned", self._gates(z), values)
-        return (self.anchor + self.unit * added).mT.unflatten(1, z.shape[1:])
+        return torch.unflatten((self.anchor + self.unit * added).mT, 1, z.shape[1:])
 
     def slopes(self, z: Tensor, effect: int) -> Tensor:
         """Differentiate one effect's forecast in closed form: (N, lags, cause)."""
@@ -102,7 +102,7 @@ class Gated(nn.Module):
 
 
 def _product(weight: Tensor, inputs: Tensor) -> Tensor:
-    return (weight.flatten(0, 1) @ inputs).unflatten(0, weight.shape[:2])
+    return torch.unflatten(weight.flatten(0, 1) @ inputs, 0, weight.shape[:2])
 
 
 @gw.saveable("gvar.supplied")

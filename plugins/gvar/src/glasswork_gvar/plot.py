@@ -32,7 +32,7 @@ def graph(figure: Figure, result: GrangerGraph) -> None:
     side = float(np.clip(3.5 + count / 9, 4.5, 10))
     figure.set_size_inches(side, side + 0.4)
     axes = figure.subplots()
-    parts = nx.weakly_connected_components(result.graph)
+    parts = nx.community.louvain_communities(result.graph.to_undirected(), seed=0)
     order = [name for part in parts for name in result.names if name in part]
     angles = np.pi / 2 - 2 * np.pi * np.arange(count) / count
     place = dict(zip(order, zip(np.cos(angles), np.sin(angles), strict=True), strict=True))
@@ -84,7 +84,7 @@ def strength(figure: Figure, result: GrangerGraph) -> None:
     side = float(np.clip(2.8 + count / 8, 4, 10))
     figure.set_size_inches(side + 0.9, side)
     axes = figure.subplots()
-    values = np.ma.masked_array(result.strength, np.eye(count))
+    values = np.ma.masked_array(result.strength, np.eye(count, dtype=bool))
     top = float(values.filled(0).max()) or 1
     colours = mpl.colormaps["Purples"].with_extremes(bad="#dddddd")
     image = axes.imshow(values, cmap=colours, vmin=0, vmax=top, interpolation="nearest")
@@ -111,16 +111,16 @@ def stability(figure: Figure, result: GrangerGraph) -> None:
     if result.agreement is not None:
         axes.plot(*result.agreement, color=_LOWERS)
         axes.axvline(edges.sum() / max(len(edges), 1), color=_RAISES, label="threshold")
-        axes.set(xlabel="share of pairs kept", ylabel="agreement with the reversed series")
+        axes.set(xlabel="share of pairs kept", ylabel="agreement when reversed")
     else:
         order = np.argsort(-result.strength[pairs], kind="stable")
         ranks, values = np.arange(1, len(order) + 1), result.stability[pairs][order]
         axes.plot(ranks, values.cumsum() / ranks, color=_LOWERS, label="mean so far")
         for mask, colour, label in ((~edges, _GREY, "no edge"), (edges, _RAISES, "edge")):
             axes.scatter(ranks[mask[order]], values[mask[order]], 8, colour, label=label)
-        axes.set(xlabel="pairs, strongest first", ylabel="share of halves that show the effect")
+        axes.set(xlabel="pairs, strongest first", ylabel="share of halves showing it")
     axes.set(ylim=(-0.03, 1.03), title="Stability")
-    axes.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
 
 
 def traces(figure: Figure, result: Coefficients, edges: Sequence[tuple[str, str]] | None) -> None:

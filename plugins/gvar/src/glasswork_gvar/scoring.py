@@ -62,7 +62,7 @@ def _matrices(truth: Any, names: tuple[str, ...]) -> tuple[NDArray[np.bool_], ND
         if strange := [node for node in truth if node not in names]:
             raise gw.DataError(f"In the true graph: {gw.unknown('variable', strange[0], names)}")
         truth.add_nodes_from(names)
-        matrix = nx.to_numpy_array(truth, names, weight=None)
+        matrix = np.array([[truth.has_edge(one, other) for other in names] for one in names])
         signed = nx.get_edge_attributes(truth, "sign")
         signs = nx.to_numpy_array(truth, names, weight="sign") if signed else 0 * matrix
     else:

@@ -35,7 +35,8 @@ def held_out(series: Series, seed: int) -> NDArray[np.bool_]:
     runs, sizes = np.unique(series.run[usable], return_counts=True)
     if len(runs) >= _HELD_OUT and sizes.max() <= sizes.sum() / 2:
         return np.isin(series.run, np.random.default_rng(seed).permutation(runs)[::_HELD_OUT])
-    return (usable.cumsum() * _BLOCKS // (usable.sum() + 1)) % _HELD_OUT == _HELD_OUT - 1
+    block = usable.cumsum() * _BLOCKS // (usable.sum() + 1)
+    return np.asarray(block % _HELD_OUT == _HELD_OUT - 1)
 
 
 @attrs.frozen(eq=False)

@@ -102,7 +102,7 @@ class Series:
 
 def windows(values: Array, targets: Rows, lags: int) -> Array:
     """Give the `lags` rows before each target, oldest first: (targets, lags, variables)."""
-    return values[targets[:, None] + np.arange(-lags, 0)]
+    return np.take(values, targets[:, None] + np.arange(-lags, 0), axis=0)
 
 
 def thinned(rows: Rows, most: int) -> Rows:
@@ -119,7 +119,7 @@ def read(data: Any, columns: gw.Columns | None = None) -> Series:
     frame = pd.concat(tables) if len(tables) > 1 else tables[0]
     if not data.has("subject") or len(tables) > 1:
         run = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-        if frame.index.nlevels > 1 and len(tables) == 1:
+        if isinstance(frame.index, pd.MultiIndex) and len(tables) == 1:
             run, labels = _runs(frame.index.droplevel(-1))
     else:
         run, labels = _runs(pd.Index(np.asarray(data.get("subject")).reshape(len(frame))))
@@ -127,7 +127,7 @@ def read(data: Any, columns: gw.Columns | None = None) -> Series:
     if columns is not None:
         frame = _picked(frame, columns.names, labelled)
     values = _numbers(frame)
-    filled = ~np.isnan(values).all(1)
+    filled = np.asarray(~np.isnan(values).all(1))
     if (lost := np.flatnonzero(filled & (run < 0))).size:
         raise gw.DataError(f"The subject is missing in row {frame.index[lost[0]]}.")
     order, follows = clock.arrange(times, frame.index, run, filled)
@@ -136,7 +136,7 @@ def read(data: Any, columns: gw.Columns | None = None) -> Series:
     if len(labels) > 1:
         index = pd.MultiIndex.from_arrays([labels[run], index], names=["run", index.name])
     absent = np.isnan(values)
-    complete = ~absent.any(1)
+    complete = np.asarray(~absent.any(1))
     counts = absent[filled[order]].sum(0)
     missing = {name: int(n) for name, n in zip(frame.columns, counts, strict=True) if n}
     missing = dict(sorted(missing.items(), key=lambda item: -item[1]))
@@ -200,7 +200,7 @@ def _table(run: Any, number: int | None) -> pd.DataFrame:
     if isinstance(run, torch.Tensor):
         run = run.detach().cpu().double().numpy()
     if np.ma.isMaskedArray(run):
-        run = run.astype(float).filled(np.nan)
+        run = np.ma.filled(run.astype(float), np.nan)
     try:
         table = pd.DataFrame(run)
     except ValueError as error:
@@ -244,7 +244,7 @@ def _numbers(frame: pd.DataFrame) -> Array:
         if column.dtype.kind in "mMc":
             raise gw.DataError(f"Column {name!r} is {column.dtype}. Convert it or drop it.")
         if column.dtype.kind not in "biuf":
-            cells = column.astype(object).replace(r"^\s*$", np.nan, regex=True)
+            cells = column.astype(object).mask(column.astype(str).str.strip() == "")
             column = pd.to_numeric(cells, errors="coerce")
             if len(text := cells[column.isna().to_numpy() & cells.notna().to_numpy()]):
                 raise gw.DataError(

@@ -138,4 +138,4 @@ def _by_differences(model: gw.Model, x: Tensor, nudge: Tensor) -> Tensor:
             change = forecast(model, x + step) - forecast(model, x - step)
             yield change.double() / (2 * nudge[cause])
 
-    return _totals(slopes()).mT.unflatten(1, x.shape[1:])
+    return torch.unflatten(_totals(slopes()).mT, 1, x.shape[1:])

@@ -9,6 +9,7 @@ from glasswork_gvar.series import Array
 Mask = NDArray[np.bool_]
 
 _FLOW_SLOPE, _FLOW_NOISE = 0.5, 0.3
+_NEGLIGIBLE = 0.05  # Of the strongest pair.
 
 
 def adjusted(p_values: Array, tested: Mask) -> Array:
@@ -64,6 +65,9 @@ def forward_backward(forward: Array, backward: Array) -> tuple[Mask, Array, Arra
     if total:
         # With one imaginary miss on each side, a lone edge that agrees does not beat fifty.
         cautious = shared / (kept + 1) + (total - 2 * kept + shared) / (total - kept + 1)
+        # What the penalty leaves of other pairs is lagged correlation, which agrees trivially.
+        descending = np.sort(forward[pairs])[::-1]
+        cautious[descending[:-1] < _NEGLIGIBLE * descending[0]] = 0
         edges[pairs] = ranks[0] <= kept[cautious.round(12).argmax()]
     return edges, kept / max(total, 1), agreement
 
