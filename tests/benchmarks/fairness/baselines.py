@@ -80,7 +80,7 @@ def threshold_optimizer(module, validation, test, metric, seed):
 
 
 class Published:
-    """Algorithms 4 and 5 for statistical parity. `searching` adds up the threshold search's time."""
+    """Algorithms 4 and 5 for statistical parity. `searching` is the threshold search's time."""
 
     def __init__(self, module, data, floor):
         self.module, self.data, self.floor = copy.deepcopy(module), data, floor

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
+from glasswork_fairness import others
 from glasswork_fairness import rates as stats
 from glasswork_fairness.groups import Cells, Floats, Ints
 from glasswork_fairness.rates import COMPARED, RATES, TITLES, Metric
@@ -159,21 +160,24 @@ class GroupRates(gw.Explanation):
 
 @attrs.frozen(eq=False)
 class Decided:
-    """For each complete row, `2 * cell + decision`, and the number of its subject."""
+    """For each complete row, `2 * cell + decision`, its subject's number and the other answers."""
 
     outcomes: Ints
     subjects: Ints
+    others: Tensor | None = None
 
     @classmethod
     def by(cls, model: gw.Model, data: gw.Data, cells: Cells, cut: float | None) -> Self:
         """Decide at the log-odds `cut`, or for the likeliest class, in one pass over the data."""
-        decisions, found, subjects = [], [], []
+        decisions, found, subjects, answers = [], [], [], []
         with torch.no_grad(), gw.progress("fairness", data.size) as advance:
             for batch in model.batches(data):
                 output = torch.cat(list(outputs(model, batch.x)))
                 scores = cells.score(output)
                 chosen = output.argmax(1) == cells.score.index if cut is None else scores > cut
                 decisions.append(chosen.long().masked_fill(scores.isnan(), -1))
+                if others.exist(cells.score) and data.size is not None:
+                    answers.append(others.log_probabilities(cells.score, output).argmax(-1).cpu())
                 if data.size is None:  # Such a loader may come in another order each time.
                     found.append(cells.encode(batch))
                     subjects += list(np.asarray(batch.subject)) if batch.has("subject") else []
@@ -182,7 +186,8 @@ class Decided:
         coded = np.concatenate(found or [cells.encode(data)])
         require_scores(data, (decided < 0) & (coded >= 0))
         numbers = (gw.Data(coded, subject=np.array(subjects)) if subjects else data).subjects()
-        return cls((2 * coded + decided)[coded >= 0], numbers[coded >= 0])
+        outcomes = (2 * coded + decided)[coded >= 0]
+        return cls(outcomes, numbers[coded >= 0], torch.cat(answers) if answers else None)
 
     def rates(self, groups: int, least: int) -> tuple[Ints, Floats]:
         """Give the (group, label, decision) counts, and the (3, groups) rates where defined."""

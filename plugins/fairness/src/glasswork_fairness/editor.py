@@ -86,9 +86,11 @@ class Debiaser(IntervalMethod, gw.Editor):
         rule = PublishedSearch if self.rule == "published" else Search
         search = rule(rows, passes.first_scores(), goal)
 
+        decided = list[Decided]()
+
         def measure(cut: float) -> GroupRates:
-            decided = Decided.by(model.isolated(), cells.complete(held), cells, cut)
-            return GroupRates.of(self, cells, decided, cut, len(held))
+            decided.append(Decided.by(model.isolated(), cells.complete(held), cells, cut))
+            return GroupRates.of(self, cells, decided[-1], cut, len(held))
 
         before = measure(search.original.cut)
         found = self.repair(model.module, network, layers, passes, search)
@@ -111,6 +113,7 @@ class Debiaser(IntervalMethod, gw.Editor):
                 "aim": search.aim,
                 "search_rows": len(fitting),
                 "incomplete_rows": int((cells.encode(data) < 0).sum()),
+                **_others_kept(decided[0], decided[-1], cells.score.exclusive),
             },
             **found,
         )
@@ -141,6 +144,15 @@ class Debiaser(IntervalMethod, gw.Editor):
                 f"{cells.score.name}. Accuracy can be kept only with rows of both kinds."
             )
         return fitting.take(order), held, rows
+
+
+def _others_kept(before: Decided, after: Decided, exclusive: bool) -> dict[str, float]:
+    """Give the share of the answers about other classes or labels that are the same."""
+    if before.others is None or after.others is None:
+        return {}
+    same = (before.others == after.others).numpy()
+    same = same[before.outcomes // 2 % 2 == 0] if exclusive else same
+    return {"others_kept": float(same.mean())} if same.size else {}
 
 
 def _require_independence(data: gw.Data) -> None:

@@ -21,7 +21,7 @@ from glasswork_fairness.units import SMALL, Network, within
 from glasswork_fairness.weights import Weights
 
 _STEPS, _CHECK = 160, 8
-_FIRST_MOVE = 0.15  # By how much the first step changes the calibrated log-odds.
+_MOVE = 0.15  # The most by which a step should change the calibrated log-odds.
 _PUBLISHED_STEPS, _PUBLISHED_CHECK, _PUBLISHED_ROWS, _PUBLISHED_RATE = 7200, 12, 256, 1e-5
 
 
@@ -84,7 +84,7 @@ class BiasFinetuning(Debiaser):
         if isinstance(search, PublishedSearch):
             self._published(weights, passes, search)
         elif not (search.on_aim(search.start) or self._balanced(weights, passes, search)):
-            weights.restart(adam=True)
+            weights.restart(adam=True, rescale=True)
             self._balanced(weights, passes, search)
         weights.restore()
         return {}
@@ -99,33 +99,36 @@ class BiasFinetuning(Debiaser):
 
     def _balanced(self, weights: Weights, passes: Passes, search: Search) -> bool:
         """Minimise the objective under the constraint. Tell whether the gap became tolerable."""
-        rows, steps, rate = search.rows.taught, self.steps or _STEPS, self.learning_rate
+        rows, steps, rate = search.rows.taught, self.steps or _STEPS, self.learning_rate or 0.0
         batches, before = self._batches(rows, min(max(rows // 8, 32), 512)), len(search.history)
-        lagrangian = Lagrangian(search, passes.model.device)
-        idle, arrived, tolerable = 0, False, False
+        lagrangian, search.idle = Lagrangian(search, passes.model.device), 0
+        reading, arrived, tolerable = search.start, False, False
         with gw.progress(self.name, steps) as advance:
             for step, batch in zip(range(1, steps + 1), batches, strict=False):
-                scores, direction = _backward(passes, batch, lagrangian.loss), weights.direction()
-                if rate is None:
-                    effect = functools.partial(_moved, passes, batch, scores, search.start)
-                    rate = weights.rate_for(direction, effect)
+                scores, direction = (
+                    _backward(passes, batch, lagrangian.loss, 1 / rows),
+                    weights.direction(),
+                )
+                if self.learning_rate is None and step % _CHECK == 1:
+                    effect = functools.partial(_moved, passes, batch, scores, reading)
+                    rate = min(weights.rate_for(direction, effect, rate), rate or math.inf)
                 weights.step(direction, rate * min(1, 2 * (1 - (step - 1) / steps)))
                 advance(1)
                 if np.isfinite(scores).all():
                     lagrangian.update(batch, scores)
                 if step % _CHECK and step < steps:
                     continue
-                if not np.isfinite(scores := passes.scores()).all():
+                scores, drift = passes.scores()
+                if not np.isfinite(scores).all():
                     break
-                lagrangian.reset(reading := search.read(scores))
+                lagrangian.reset(reading := search.read(scores, drift))
                 arrived = arrived or search.on_aim(reading)
                 if search.consider(search.history[before - 1].step + step, reading):
                     weights.keep()
-                    idle = 0
-                elif arrived and (idle := idle + 1) >= self.patience:
-                    break
                 useful = search.history[-1].accuracy >= search.floor
                 tolerable = tolerable or (useful and search.tolerable(reading))
+                if arrived and search.idle >= self.patience:
+                    break
         return tolerable
 
     def _published(self, weights: Weights, passes: Passes, search: PublishedSearch) -> None:
@@ -133,7 +136,7 @@ class BiasFinetuning(Debiaser):
         steps = self.steps or _PUBLISHED_STEPS
         batches = self._batches(len(search.weights), _PUBLISHED_ROWS)
         proxy = torch.tensor(search.weights, dtype=torch.float32, device=passes.model.device)
-        weights.restart(adam=True)
+        weights.restart(adam=True, rescale=False)
         with gw.progress(self.name, steps) as advance:
             for step, batch in zip(range(1, steps + 1), batches, strict=False):
                 _backward(passes, batch, lambda own, rows: (proxy[rows] * own.sigmoid()).sum())
@@ -141,7 +144,7 @@ class BiasFinetuning(Debiaser):
                 advance(1)
                 if step % _PUBLISHED_CHECK and step < steps:
                     continue
-                if not np.isfinite(scores := passes.scores()).all():
+                if not np.isfinite(scores := passes.scores()[0]).all():
                     break
                 if search.consider(step, scores):
                     weights.keep()
@@ -149,18 +152,21 @@ class BiasFinetuning(Debiaser):
                     break
 
 
-def _moved(passes: Passes, batch: slice, scores: Floats, start: Reading) -> float:
+def _moved(passes: Passes, batch: slice, scores: Floats, reading: Reading) -> float:
     """Give how far a trial step moved a minibatch's scores, as a share of the wanted move."""
-    return float((passes.scores(batch) - scores).std()) * start.slope / (start.unit * _FIRST_MOVE)
+    move = float((passes.scores(batch)[0] - scores).std())
+    return move * reading.slope / (reading.unit * _MOVE)
 
 
-def _backward(passes: Passes, batch: slice, loss: Callable[[Tensor, slice], Tensor]) -> Floats:
-    """Add up the gradient of a sum over a minibatch, and give its scores."""
+def _backward(
+    passes: Passes, batch: slice, loss: Callable[[Tensor, slice], Tensor], drift: float = 0.0
+) -> Floats:
+    """Add up a minibatch's gradient of `loss` plus `drift` times the drift. Give its scores."""
 
     def one(run: Callable[[], Tensor], part: slice) -> Tensor:
-        if not (scores := run()).requires_grad:
+        if not (scores := passes.score(output := run())).requires_grad:
             raise gw.ModelError("No gradient leads from the output to the weights that may move.")
-        torch.autograd.backward(loss(scores, part))
+        torch.autograd.backward(loss(scores, part) + drift * passes.drift(output, part))
         return scores.detach()
 
     return torch.cat(list(passes.each(one, batch))).cpu().double().numpy()

@@ -17,10 +17,10 @@ Closed = NDArray[np.bool_]
 _AJAR = 1e-3  # A gate that is quite shut would hide, behind a ReLU, what its unit would do.
 
 
-def gradients(total: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
+def gradients(total: Tensor, leaves: Sequence[Tensor], again: bool = False) -> list[Tensor]:
     """Differentiate, in single precision or more. A leaf that does not matter gets zeros."""
     if total.requires_grad and leaves:
-        found = list(torch.autograd.grad(total, leaves, materialize_grads=True))
+        found = list(torch.autograd.grad(total, leaves, retain_graph=again, materialize_grads=True))
     else:
         found = [torch.zeros_like(leaf) for leaf in leaves]
     return [g.to(torch.promote_types(g.dtype, torch.float32)) for g in found]
@@ -43,26 +43,35 @@ class Gates:
         gates = torch.tensor(~closed[None], dtype=model.dtype, device=model.device)
         return list(gates.split(self.sizes, 1))
 
-    def scores(self, closed: Closed) -> Floats:
-        """Give the log-odds with these units pruned."""
+    def scores(self, closed: Closed) -> tuple[Floats, float]:
+        """Give the log-odds and the drift with these units pruned."""
         pairs = zip(self.sites, self._open(closed), self.by_site(closed), strict=True)
         used = [(site, gate) for site, gate, own in pairs if own.any()]
         sites = [site for site, _ in used]
         with hooked(sites, lambda i, z: z.mul_(sites[i].spread(used[i][1], z))):
             return self.passes.scores()
 
-    def effects(self, closed: Closed, rows: int) -> NDArray[np.float32]:
-        """Give (rows, units): how switching a unit moves a row's log-odds, to first order."""
-        gates = [gate.clamp(min=_AJAR) for gate in self._open(closed)]
-        effects = gates[0].new_empty((rows, self.size), dtype=torch.float32)
+    def effects(self, closed: Closed, rows: int, seed: int) -> NDArray[np.float32]:
+        """Give how switching a unit moves each of the first rows, to first order.
+
+        The shape is (1, rows, units) for the log-odds. Where the model has other classes or labels,
+        a second table holds the probe of their drift.
+        """
+        gates, others = [gate.clamp(min=_AJAR) for gate in self._open(closed)], self.passes.others
+        signs = others.signs(seed) if others else None
+        effects = gates[0].new_empty((2 if others else 1, rows, self.size), dtype=torch.float32)
 
         def fill(run: Callable[[], Tensor], part: slice) -> None:
             own = [gate.expand(part.stop - part.start, -1).requires_grad_() for gate in gates]
             with hooked(self.sites, lambda i, z: z * self.sites[i].spread(own[i], z)):
-                effects[part] = torch.cat(gradients(-run().sum(), own), 1)
+                totals = [self.passes.score(output := run()).sum()]
+            if others and signs is not None:
+                totals.append(others.probe(output, signs[part]))
+            for table, total in zip(effects, totals, strict=True):
+                table[part] = torch.cat(gradients(total, own, again=total is not totals[-1]), 1)
 
         list(self.passes.each(fill, slice(0, rows)))
-        return effects.nan_to_num_(0, 0, 0).mul_((torch.cat(gates, 1) - 0.5).sign()).cpu().numpy()
+        return effects.nan_to_num_(0, 0, 0).mul_((0.5 - torch.cat(gates, 1)).sign()).cpu().numpy()
 
     def influence(self, closed: Closed, weights: Floats) -> Floats:
         """Give Eq. 7.5 for the proxy that has these weights of the rows."""
@@ -74,7 +83,9 @@ class Gates:
             return (z + self.sites[i].spread(shifts[i], z)) * self.sites[i].spread(gates[i], z)
 
         def part_of(run: Callable[[], Tensor], part: slice) -> Tensor:
-            return torch.cat(gradients((weight[part] * run().sigmoid()).sum(), shifts), 1)[0]
+            return torch.cat(
+                gradients((weight[part] * self.passes.score(run()).sigmoid()).sum(), shifts), 1
+            )[0]
 
         with hooked(self.sites, change):
             total = sum(self.passes.each(part_of), torch.zeros((), device=weight.device))

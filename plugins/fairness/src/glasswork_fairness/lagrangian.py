@@ -8,7 +8,9 @@ from glasswork_fairness.groups import Floats
 from glasswork_fairness.objective import sigmoid
 from glasswork_fairness.search import Reading, Search
 
-_PUSH, _MEMORY = 10.0, 1.0  # The force for a unit of gap: at once, and added with each step.
+_PUSH = 10.0  # The force for a unit of gap.
+_MEMORY = 0.05  # The most that a step adds to a multiplier. More would overshoot a wide gap.
+_CENTRED = 4  # The fewest rows of a pass whose mean is worth taking.
 
 
 class Lagrangian:
@@ -39,10 +41,13 @@ class Lagrangian:
         """Estimate from a minibatch how the rates have moved since the check."""
         reading, search = self._reading, self.search
         now, then = reading.slope * scores + reading.offset, reading.values[batch]
+        now += then.mean() - now.mean()
         change = sigmoid(now / reading.unit) - sigmoid(then / reading.unit)
         drift = search.smooth.rates(change, batch) * search.rows.taught / len(scores)
         self._drift += (drift - self._drift) / 2
-        self._multipliers = np.maximum(self._multipliers + _MEMORY * self._overshoot(), 0)
+        self._multipliers = np.maximum(
+            self._multipliers + np.clip(self._overshoot(), -_MEMORY, _MEMORY), 0
+        )
 
     def _overshoot(self) -> Floats:
         return self.search.overshoot(self._reading.rates + self._drift)
@@ -54,6 +59,8 @@ class Lagrangian:
         forces = ((pairs - pairs.swapaxes(1, 2)) * self._shares[:, None]).sum(2) * self._shares
         force = self._tensor((forces[:, smooth.groups[rows]] * smooth.parts[:, rows]).sum(0))
         values = reading.slope * scores + reading.offset
+        if len(values) >= _CENTRED:  # A shift of all scores is the threshold's business.
+            values = values - values.mean() + reading.values[rows].mean()
         entropy = torch.nn.functional.softplus(values) - self._chance[rows] * values
         pushed = force * reading.unit**2 * (values / reading.unit).sigmoid()
         return (self._mass[rows] * entropy + pushed).sum()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
+from glasswork_fairness import others
 from glasswork_fairness.audit import require_scores
 from glasswork_fairness.groups import Floats
 from glasswork_fairness.score import Score
@@ -24,6 +25,7 @@ class Passes:
     def __init__(self, model: gw.Model, data: gw.Data, score: Score, cut: str | None) -> None:
         self.model, self.data, self.score = model, data, score
         self.body: gw.Model | None = None
+        self.others: others.Others | None = None
         self.head = model
         if cut is not None:
             with contextlib.suppress(gw.LayerError), torch.no_grad():  # Then every pass is whole.
@@ -50,7 +52,7 @@ class Passes:
     def each(
         self, function: Callable[[Callable[[], Tensor], slice], T], rows: slice | None = None
     ) -> Iterator[T]:
-        """Yield `function(run, part)` for bounded parts of `rows`; `run()` gives their log-odds."""
+        """Yield `function(run, part)` for bounded parts of `rows`; `run()` gives their output."""
         rows = rows or slice(0, len(self.data))
         for block, kept in self.blocks:
             start, stop = max(block.start, rows.start), min(block.stop, rows.stop)
@@ -61,19 +63,31 @@ class Passes:
 
             def call(part: slice, x: Any = x, start: int = start) -> T:
                 def run() -> Tensor:
-                    return self.score(self.head.forward(gw.tree.take(x, part)))
+                    return self.head.forward(gw.tree.take(x, part))
 
                 return function(run, slice(start + part.start, start + part.stop))
 
             yield from self.head.in_batches(call, stop - start, x)
 
     @torch.no_grad()
-    def scores(self, rows: slice | None = None) -> Floats:
-        """Give the log-odds, on the CPU."""
-        scores = torch.cat(list(self.each(lambda run, _: run(), rows)))
-        return scores.cpu().double().numpy()
+    def scores(self, rows: slice | None = None) -> tuple[Floats, float]:
+        """Give the log-odds on the CPU, and the mean drift of the other classes or labels."""
 
+        def one(run: Callable[[], Tensor], part: slice) -> tuple[Tensor, Tensor]:
+            return self.score(output := run()), self.drift(output, part)
+
+        parts, drifts = zip(*self.each(one, rows), strict=True)
+        scores = torch.cat(parts).cpu().double().numpy()
+        return scores, float(torch.stack(drifts).sum()) / len(scores)
+
+    def drift(self, output: Tensor, rows: slice) -> Tensor:
+        """Give the summed drift of these rows."""
+        return self.others.drift(output, rows) if self.others else output.new_zeros(())
+
+    @torch.no_grad()
     def first_scores(self) -> Floats:
         """Give the log-odds of the unchanged model, which must all be numbers."""
-        require_scores(self.data, np.isnan(scores := self.scores()))
+        outputs = torch.cat(list(self.each(lambda run, _: run())))
+        require_scores(self.data, np.isnan(scores := self.score(outputs).cpu().double().numpy()))
+        self.others = others.Others(self.score, outputs) if others.exist(self.score) else None
         return scores

@@ -22,8 +22,9 @@ class Proposals:
     To switch a unit is to prune it, or to bring it back.
     """
 
-    def __init__(self, search: Search, reading: Reading, effects: NDArray[np.float32]) -> None:
-        """`effects` is how each switch moves the log-odds of the first rows, (rows, units)."""
+    def __init__(self, search: Search, reading: Reading, tables: NDArray[np.float32]) -> None:
+        """`tables` are from `Gates.effects`."""
+        effects, *others = tables
         self.search, self.rates, count = search, reading.rates, len(effects)
         values, smooth, objective = reading.values[:count], search.smooth, search.objective
         mass, fitted = objective.mass[:count] / objective.mass[:count].sum(), sigmoid(values)
@@ -52,6 +53,10 @@ class Proposals:
         noise = noise.reshape(-1, *self.rates.shape).mean(-1, keepdims=True) * 2  # Of a pair.
         signal = np.ptp(shifts := shifts[self._units], axis=-1, keepdims=True) ** 2
         self._shifts = shifts * signal / (signal + _DOUBT * noise + 1e-30)
+        for table in others:
+            drifts = table.T[self._units] / np.float32(np.sqrt(count))
+            self._costs += _squares(drifts) / 2
+            self._effects = np.hstack([self._effects, drifts])
 
     def chain(self, price: float, goal: float, barred: Any) -> tuple[list[int], float]:
         """Pick switches one by one until the violation is down to `goal`.

@@ -86,8 +86,11 @@ class BiasPruning(Debiaser):
         rows = min(search.rows.taught, _MOST_ROWS, max(_MOST_EFFECTS // gates.size, 16))
         proposals, barred = None, np.zeros_like(closed)
         with gw.progress(self.name, None) as advance:
-            for _ in range(self.steps or _STEPS):
-                proposals = proposals or Proposals(search, reading, gates.effects(closed, rows))
+            for step in range(self.steps or _STEPS):
+                if proposals is None:
+                    effects = gates.effects(closed, rows, self.seed + step)
+                    proposals = Proposals(search, reading, effects)
+                    del effects
                 goal = max(search.violation(reading.rates) - stride, 0)
                 sets, price = proposals.sets(self.candidates, price, goal, barred)
                 idle += 1
@@ -96,7 +99,7 @@ class BiasPruning(Debiaser):
                     stride, price = min(1.5 * stride, longest), max(price / 2, _LOWEST_PRICE)
                     arrived = arrived or search.on_aim(reading)
                     if search.consider(int(closed.sum()), reading):
-                        best, idle = closed, 0
+                        best, idle = closed, min(idle, search.idle)
                     if (now := search.violation(reading.rates)) < nearest - longest / 20:
                         nearest, idle = now, 0
                 else:
@@ -118,7 +121,7 @@ class BiasPruning(Debiaser):
                 if not len(top := top[influence[top] > 0]):
                     break
                 closed = _switched(closed, top)
-                if not np.isfinite(scores := gates.scores(closed)).all():
+                if not np.isfinite(scores := gates.scores(closed)[0]).all():
                     break
                 if search.consider(int(closed.sum()), scores):
                     best = closed
@@ -141,8 +144,9 @@ def _best_of(
     best, least = None, now.loss + price * search.violation(now.rates)
     for units in sets:
         option = _switched(closed, units)
-        if option.any() and np.isfinite(scores := gates.scores(option)).all():
-            reading = search.read(scores)
+        scores, drift = gates.scores(option)
+        if option.any() and np.isfinite(scores).all():
+            reading = search.read(scores, drift)
             cost = reading.loss + price * search.violation(now.rates + reading.smooth - now.smooth)
             if cost < least:
                 best, least = (option, reading), cost

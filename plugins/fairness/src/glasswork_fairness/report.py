@@ -83,13 +83,18 @@ class Repair(gw.Explanation):
         """Give the verdict, its reason and the held-out figures."""
         text = f"{self.verdict.capitalize()}: {_judge(self.after, self.tolerance, self.floor)[1]}. "
         if not self.changed:
-            text += "Nothing was repaired: no change was better than the original network. "
+            text += (
+                "Nothing was repaired: on the search rows the gap was small enough or could be "
+                "chance, or no change was better than the original network. "
+            )
         else:
             text += (
                 f"Before the repair the gap was {self.before.gap} and balanced accuracy "
                 f"{self.before.accuracy}. "
             )
         text += f"{self.after.summary()} Those rows took no part in the search."
+        if (kept := self.diagnostics.get("others_kept")) is not None:
+            text += f" On them, {kept:.1%} of the answers about other classes are as before."
         if incomplete := self.diagnostics["incomplete_rows"]:
             text += f" The search left out {incomplete} rows for a missing label or group."
         return text

@@ -59,21 +59,24 @@ class Score:
         """Whether the columns are classes of which each row has one."""
         return self.width > 1 and not self.source.multilabel
 
-    def __call__(self, output: Tensor) -> Tensor:
-        """Map an output to (N,) log-odds, in at least single precision."""
+    def logits(self, output: Tensor) -> Tensor:
+        """Give the output as (N, width) logits, in at least single precision."""
         wide = torch.promote_types(output.dtype, torch.float32)
         output, kind = output.reshape(-1, self.width).to(wide), self.source.kind
         tiny = torch.finfo(wide).tiny
-        logs = output.clamp(min=tiny).log() if kind == "probabilities" else output
-        own = logs[:, column := min(self.index, self.width - 1)]
+        logits = output.clamp(min=tiny).log() if kind == "probabilities" else output
+        if not self.exclusive and kind in ("probabilities", "log_probabilities"):
+            rest = 1 - output if kind == "probabilities" else -output.expm1()
+            logits = logits - rest.clamp(min=tiny).log()
+        return logits.nan_to_num(math.nan, _MOST_LOG_ODDS, -_MOST_LOG_ODDS)
+
+    def __call__(self, output: Tensor) -> Tensor:
+        """Map an output to (N,) log-odds."""
+        logits, index = self.logits(output), self.index
         if self.exclusive:
-            own = own - torch.cat([logs[:, :column], logs[:, column + 1 :]], 1).logsumexp(1)
-        elif kind == "probabilities":
-            own = own - (1 - output[:, column]).clamp(min=tiny).log()
-        elif kind == "log_probabilities":
-            own = own - (-own.expm1()).clamp(min=tiny).log()
-        own = -own if self.width == 1 and self.index == 0 else own
-        return own.nan_to_num(math.nan, _MOST_LOG_ODDS, -_MOST_LOG_ODDS)
+            rest = torch.cat([logits[:, :index], logits[:, index + 1 :]], 1)
+            return logits[:, index] - rest.logsumexp(1)
+        return logits[:, index] if self.width > 1 else logits[:, 0] * (2 * index - 1)
 
 
 @gw.saveable("fairness.decision")

@@ -17,9 +17,10 @@ _STEP = 0.04
 _GRID = (np.arange(-100, 101) + 1 / 7) * _STEP  # Thresholds. Constant scores lie on none of them.
 _BANDWIDTH = 0.25  # Of soft decisions, for a thousand rows.
 _PAST_AIM, _PAST_TOLERANCE = 1.0, 10.0  # The accuracy that one unit of excess gap is worth.
+_DRIFT = 0.3  # The same for the drift.
 _LEAST_AIM = 1 / 3
-_NOISE = 0.1  # The share of a rate's standard error that is not worth chasing.
 _INSIDE = 0.25
+_PROGRESS = 1e-3
 
 
 @attrs.frozen(eq=False)
@@ -53,7 +54,8 @@ class Reading:
         rates: The (compared rates, groups) to expect of new rows at the natural threshold.
         optimism: What was taken off the rates of these rows to get them.
         smooth: The smooth rates of the taught rows.
-        loss: The objective.
+        loss: The objective, plus the drift.
+        drift: How far the other classes or labels have moved.
     """
 
     slope: float
@@ -64,6 +66,7 @@ class Reading:
     optimism: Floats
     smooth: Floats
     loss: float
+    drift: float
 
 
 class Rows:
@@ -117,6 +120,18 @@ def excess(rates: Floats, slack: Floats) -> Any:
     return np.maximum(spans.max(-1), 0)
 
 
+def _chance_part(rates: Floats, errors: Floats) -> Floats:
+    """Give each rate's share of the part of a gap that is put down to chance.
+
+    Of a gap d with error e, that is e² / d (James and Stein). To close it too would make a fair
+    model unfair.
+    """
+    lead = np.fmax.reduce(abs(rates[..., None] - rates[:, None]), -1)
+    pair = np.hypot(errors, np.fmin.reduce(errors, -1, keepdims=True))
+    part: Floats = errors**2 / np.maximum(lead, pair)
+    return part
+
+
 class Search:
     """Keeps the candidate with the most accuracy within the aim.
 
@@ -127,6 +142,7 @@ class Search:
         start: The reading of the original network.
         history: Every candidate, from the original network.
         best: The best one.
+        idle: The candidates since the last real gain in merit.
     """
 
     def __init__(self, rows: Rows, scores: Floats, goal: Goal) -> None:
@@ -144,9 +160,10 @@ class Search:
         self.start = self.read(scores)
         errors = rows.errors(self.start.rates)
         self.aim, self.history = goal.aim(errors), list[Candidate]()
-        self._slack = np.fmax(self.aim / 2, _NOISE * errors)
-        self._allowed = np.fmax(goal.tolerance / 2, errors / 2)
+        self._slack = np.fmax(self.aim / 2, _chance_part(self.start.rates, errors))
+        self._allowed = np.fmax(np.fmax(goal.tolerance / 2, errors / 2), self._slack)
         self.best = self.original = self._record(0, self.start)
+        self.idle, self._milestone = 0, self.best.merit
         self.floor = goal.least_accuracy(self.original.accuracy)
 
     def _calibrated(self, scores: Floats) -> tuple[float, float, Floats, float]:
@@ -154,15 +171,15 @@ class Search:
         values = slope * scores + offset
         return slope, offset, values, float(np.clip(values.std(), 1e-3, 1))
 
-    def read(self, scores: Floats) -> Reading:
+    def read(self, scores: Floats, drift: float = 0.0) -> Reading:
         """Calibrate scores, and measure the objective and the rates."""
         (slope, offset, values, unit), rows = self._calibrated(scores), self.rows
         sharp, wide = sigmoid(values / (unit * self._bandwidth)), sigmoid(values / unit)
         selected = np.bincount(rows.cells, sharp, rows.sizes.size).reshape(-1, 2).astype(float)
         optimism = self.gain * self.smooth.optimism(wide - self._first)
         smooth = self.gain * self.smooth.rates(wide[: rows.taught], slice(rows.taught))
-        rates, loss = rows.rates(selected) - optimism, self.objective.loss(values)
-        return Reading(slope, offset, values, unit, rates, optimism, smooth, loss)
+        rates, loss = rows.rates(selected) - optimism, self.objective.loss(values) + drift
+        return Reading(slope, offset, values, unit, rates, optimism, smooth, loss, drift)
 
     def _record(self, step: int, reading: Reading) -> Candidate:
         """Choose the threshold: for the original by accuracy alone, and later by merit."""
@@ -175,7 +192,8 @@ class Search:
         soft = rows.rates(np.tensordot(self._soften, binned, 1))
         gains = np.bincount(bins, objective.mass * (2 * objective.chance - 1), size + 1)
         expected = self._soften @ gains
-        merits = expected - _PAST_AIM * excess(soft - reading.optimism, self._slack)
+        merits = expected - _DRIFT * reading.drift
+        merits -= _PAST_AIM * excess(soft - reading.optimism, self._slack)
         merits -= _PAST_TOLERANCE * excess(rates - reading.optimism, self._allowed)
         if self.history:
             # A threshold alone repairs nothing, and nor does a network that is of no use.
@@ -190,6 +208,9 @@ class Search:
     def consider(self, step: int, reading: Reading) -> bool:
         """Judge a changed network at its best threshold, and tell whether it is the best yet."""
         candidate = self._record(step, reading)
+        self.idle += 1
+        if candidate.merit > self._milestone + _PROGRESS:
+            self.idle, self._milestone = 0, candidate.merit
         self.best = candidate if candidate.merit > self.best.merit else self.best
         return self.best is candidate
 
