@@ -48,7 +48,7 @@ def rivals(train, test, penalties):
     return found
 
 
-def clustering(make, training_rows, clusters, variants=("vadesc",)):
+def clustering(make, training_rows, clusters, variants=("vadesc",), contested=SEEDS):
     results = {}
     for seed in SEEDS:
         made = make(seed)
@@ -59,7 +59,9 @@ def clustering(make, training_rows, clusters, variants=("vadesc",)):
             guesses = model.posterior(test), model.output("clusters").predict(test)
             accuracies = [metrics.cluster_accuracy(g, made.clusters[rows]) for g in guesses]
             found[variant] = (*accuracies, model.evaluate(test)["concordance"], seconds)
-        found |= {name: (np.nan, np.nan, *r) for name, r in rivals(train, test, [0.01]).items()}
+        if seed in contested:
+            theirs = rivals(train, test, [0.01])
+            found |= {name: (np.nan, np.nan, *figures) for name, figures in theirs.items()}
         for name, figures in found.items():
             results.setdefault(name, []).append(figures)
         print(
@@ -73,7 +75,8 @@ def clustering(make, training_rows, clusters, variants=("vadesc",)):
 
 
 def synthetic():
-    clustering(lambda seed: simulate.synthetic(seed=seed), 42_000, 3)
+    """The peers are slow here, and run on the first replicate only."""
+    clustering(lambda seed: simulate.synthetic(seed=seed), 42_000, 3, contested=SEEDS[:1])
 
 
 def mnist():
@@ -122,7 +125,7 @@ def flchain():
 def small():
     for load, clusters in ((cohorts.support, 4), (cohorts.flchain, 2)):
         print(load.__name__)
-        for rows in (400, 1000, 2000):
+        for rows in (400, 2000):
             prediction(load(), rows, clusters)
 
 
@@ -139,8 +142,7 @@ def speed():
 def choice():
     rows = []
     for seed in SEEDS:
-        train = cohorts.split(simulate.synthetic(seed=seed).data, 42_000, seed)[0]
-        report = gw.fit("vadesc", train, epochs=12).report
+        report = gw.fit("vadesc", simulate.synthetic(6000, seed=seed).data).report
         rows.append([seed, report.clusters, report.diagnostics["stability"]])
     table(["seed", "clusters chosen, of 3", "stability"], rows)
 

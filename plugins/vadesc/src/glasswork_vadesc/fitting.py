@@ -60,7 +60,8 @@ def fit(settings: "VaDeSC", data: gw.Data, device: torch.device) -> SurvivalMode
             network, _codes(network, held_cohort), held_cohort.log_time, held_cohort.event
         )
         if data.validation is None and not tuned and len(rows) <= _RESCORED_ROWS:
-            start.rescore(network, cohort := cohort.join(held_cohort))
+            cohort = cohort.join(held_cohort)
+            network.summary.score(cohort.features, (cohort.log_time, cohort.event))
         sizes = stages.sort_by_risk(network, _codes(network, cohort))
     clustering = {"stability": found.stability, "empty_clusters": sizes.count(0)}
     report = SurvivalReport(

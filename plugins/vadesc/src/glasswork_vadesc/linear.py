@@ -1,6 +1,7 @@
-"""The linear summary from which a fit starts: principal components and a ridge Cox score."""
+"""The classical estimates from which a fit starts."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,27 +9,32 @@ from torch import Tensor
 _MOST_EXACT, _MOST_SKETCHED, _CHUNK = 2048, 512, 4096
 
 
-def principal_axes(rows: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
-    """Give the variances, largest first, and the axes (D, R) along which the rows vary."""
-    count, width = rows.shape
-    if width <= min(max(count, 256), _MOST_EXACT):
-        parts = (chunk - mean for chunk in rows.split(_CHUNK))
-        scatter = rows.new_zeros(width, width, dtype=torch.double)
-        for part in parts:
-            scatter += part.T @ part
-        variances, axes = torch.linalg.eigh(scatter / count)
-        variances, axes = variances.flip(0).float(), axes.flip(1).float()
-    else:
-        rank = min(count, width, _MOST_SKETCHED)
-        _, singular, axes = torch.svd_lowrank(rows - mean, rank, 1)
-        variances = singular.square() / count
-    varies = variances > 1e-6 * variances[0]
-    return variances[varies], axes[:, varies]
+class Spectrum(NamedTuple):
+    """Rows with their mean, and the axes (D, R) along which they vary, largest variance first."""
+
+    rows: Tensor
+    mean: Tensor
+    variances: Tensor
+    axes: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor) -> "Spectrum":
+        """Decompose exactly, or sketch the leading axes of very wide rows."""
+        (count, width), mean = rows.shape, rows.mean(0)
+        if width <= min(max(count, 320), _MOST_EXACT):
+            scatter = rows.new_zeros(width, width, dtype=torch.double)
+            for part in (chunk - mean for chunk in rows.split(_CHUNK)):
+                scatter += part.T @ part
+            variances, axes = torch.linalg.eigh(scatter / count)
+            variances, axes = variances.flip(0).float(), axes.flip(1).float()
+        else:
+            _, singular, axes = torch.svd_lowrank(rows - mean, min(count, width, _MOST_SKETCHED), 1)
+            variances = singular.square() / count
+        varies = variances > (1e-6 * variances[0]).maximum(1e-11 * mean.square().sum())
+        return cls(rows, mean, variances[varies], axes[:, varies])
 
 
-def cox(
-    rows: Tensor, mean: Tensor, variances: Tensor, axes: Tensor, log_time: Tensor, event: Tensor
-) -> Tensor:
+def cox(spectrum: Spectrum, log_time: Tensor, event: Tensor, offset: Tensor | float = 0) -> Tensor:
     """Give the coefficients (D,) of a ridge Cox model, with Breslow's handling of ties.
 
     Each event counts by the number at risk, as in Gehan's test and in the C-index, which gives a
@@ -37,6 +43,7 @@ def cox(
     Along the principal axes the information is close to diagonal. That gives the penalty of highest
     marginal likelihood in closed form, and a scaling under which L-BFGS needs a few steps.
     """
+    rows, mean, variances, axes = spectrum
     order = log_time.argsort(descending=True)
     ranked = -log_time[order]
     risk_sets = (torch.searchsorted(ranked, ranked, right=True) - 1)[event[order] > 0]
@@ -45,7 +52,7 @@ def cox(
     events = float(emphasis.sum())
 
     def loss(along_axes: Tensor) -> Tensor:
-        scores = (rows @ (weights := axes @ along_axes) - mean @ weights).double()
+        scores = (rows @ (weights := axes @ along_axes) - mean @ weights + offset).double()
         return (scores[order].logcumsumexp(0)[risk_sets] - scores[seen]) @ emphasis
 
     solution = torch.zeros_like(variances, requires_grad=True)

@@ -12,6 +12,7 @@ import glasswork as gw
 from glasswork_vadesc.forecast import Forecast
 from glasswork_vadesc.likelihood import Components, Mixed
 from glasswork_vadesc.mixture import Gaussians, Weibulls
+from glasswork_vadesc.summary import Summary
 
 OUTPUTS = ("risk", "time", "survival", "clusters", "embedding")
 
@@ -22,13 +23,13 @@ class Residual(nn.Module):
 
     def __init__(self, weight: Tensor, hidden: Sequence[int], gain: float = 1.0) -> None:
         super().__init__()
-        self.linear = layer_of(weight, weight.new_zeros(len(weight)))
+        self.linear = _layer(weight)
         layers, width = list[nn.Module](), weight.shape[1]
         for size in hidden:
             layers += [layer := nn.Linear(width, size), nn.SiLU()]
             layer.weight.data *= gain if len(layers) == 2 else 1
             width = size
-        last = layer_of(weight.new_zeros(len(weight), width), weight.new_zeros(len(weight)))
+        last = _layer(weight.new_zeros(len(weight), width))
         self.deep = nn.Sequential(*layers, last).to(weight.device)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -37,10 +38,10 @@ class Residual(nn.Module):
         return total
 
 
-def layer_of(weight: Tensor, bias: Tensor) -> nn.Linear:
-    """Make a layer from its weights."""
+def _layer(weight: Tensor) -> nn.Linear:
     layer = nn.Linear(weight.shape[1], len(weight), device="meta")
-    layer.weight, layer.bias = (nn.Parameter(t.clone().contiguous()) for t in (weight, bias))
+    layer.weight = nn.Parameter(weight.clone().contiguous())
+    layer.bias = nn.Parameter(weight.new_zeros(len(weight)))
     return layer
 
 
@@ -86,7 +87,7 @@ class Network(nn.Module):
     """
 
     features: nn.Module
-    summary: nn.Sequential
+    summary: Summary
     encoder: Residual
     gaussians: Gaussians
     weibulls: Weibulls

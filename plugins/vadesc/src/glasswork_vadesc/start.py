@@ -1,9 +1,7 @@
 """The network before training: a probabilistic PCA that predicts as a ridge Cox model does."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 
-import attrs
 import torch
 from torch import Tensor, nn
 
@@ -12,39 +10,15 @@ from glasswork_vadesc import linear
 from glasswork_vadesc.inputs import Ramps
 from glasswork_vadesc.likelihood import Components, Mixed
 from glasswork_vadesc.mixture import Clock, Gaussians, Weibulls
-from glasswork_vadesc.network import Network, Residual, Rows, layer_of
+from glasswork_vadesc.network import Network, Residual, Rows
 from glasswork_vadesc.sources import Cohort, Source
+from glasswork_vadesc.summary import Summary
 
-COMPONENTS = 128
 _MOST_ROWS = 50_000  # Of those from which the axes and the score are estimated.
 _LATENT, _HORIZONS = 16, 24
 _EVENTS_A_PIECE, _MOST_PIECES = 25, 8
 _CHUNK, _NEIGHBOURS = 4096, 2000
 _LOW_DIMENSION = 9  # Above this the estimate is too low to go by.
-
-
-@attrs.frozen(eq=False)
-class Axes:
-    """The mean, the principal axes with their variances, and the Cox coefficients of some rows."""
-
-    mean: Tensor
-    variances: Tensor
-    axes: Tensor
-    cox: Tensor
-
-    @classmethod
-    def of(cls, expand: nn.Module, cohort: Cohort) -> "Axes":
-        """Estimate them from the expanded features."""
-        some = cohort.sample(_MOST_ROWS)
-        rows, log_time, event = (
-            expand(cohort.features[some]),
-            cohort.log_time[some],
-            cohort.event[some],
-        )
-        variances, axes = linear.principal_axes(rows, mean := rows.mean(0))
-        if not len(variances):
-            raise gw.DataError("No feature varies among the training rows.")
-        return cls(mean, variances, axes, linear.cox(rows, mean, variances, axes, log_time, event))
 
 
 def rows_of(network: Network, source: Source, cohort: Cohort) -> Rows:
@@ -61,47 +35,35 @@ def build(
 ) -> tuple[Network, Rows]:
     """Make the network, with a standard normal prior and no survival model yet."""
     cells = source.cells
-    expand = (
-        nn.Identity()
-        if cells is None
-        else Ramps(cohort.features[cohort.sample(_MOST_ROWS)], cells.levels)
-    )
-    found = Axes.of(expand, cohort)
-    unit = found.variances[:8].mean().sqrt()
-    variances, axes = found.variances[:COMPONENTS] / unit**2, found.axes[:, :COMPONENTS]
-    weight = torch.cat([found.cox[None], axes.T / unit])
-    project = layer_of(weight, -weight @ found.mean).requires_grad_(False)
+    some = cohort.sample(_MOST_ROWS)
+    features, outcome = cohort.features[some], (cohort.log_time[some], cohort.event[some])
+    expand = nn.Identity() if cells is None else Ramps(features, cells.levels)
+    summary = Summary(expand, features, outcome, paired=cells is not None)
+    variances = summary.variances
     if latent is not None and latent > len(variances):
         raise gw.SettingsError(f"latent is {latent}, but can be {len(variances)} at most here.")
-    size = latent or max(1, min(_LATENT, len(variances) // 2, cohort.features.shape[1] // 2))
-    if latent is None and cells is None:
-        # Spare coordinates would hold the curvature of a low manifold, and draw clusters to it.
-        low = linear.dimension(project(cohort.features[cohort.sample(_NEIGHBOURS)])[:, 1:])
-        size = min(size, max(2, round(low))) if low < _LOW_DIMENSION else size
-
+    size = latent or _latent(summary, cohort, narrow=cells is not None)
     left = variances[size:].mean() if size < len(variances) else variances[-1] / 10
     noise = (left / variances[:size]).clamp(0.02, 0.25)
-    whiten = weight.new_zeros(1 + 2 * size, len(variances))
+    whiten = variances.new_zeros(1 + 2 * size, len(variances))
     whiten.diagonal(-1)[:size] = ((1 - noise) / variances[:size]).sqrt()
     encoder = Residual(whiten, hidden, gain=3.0)
     encoder.linear.bias.data[1 + size :] = noise.log()
 
-    levels = torch.linspace(0.02, 0.98, _HORIZONS, device=weight.device)
+    levels = torch.linspace(0.02, 0.98, _HORIZONS, device=variances.device)
     limits = torch.stack(cohort.features.aminmax(dim=0))
-    identity = torch.eye(size, device=weight.device)
+    identity = torch.eye(size, device=variances.device)
+    normal = Gaussians(identity[0, :1], 0 * identity[:1], identity[None])
+    axes = summary.axes * summary.unit
     network = Network(
         _quantiles(cohort.log_time[cohort.event > 0], levels),
         horizon,
         cohort.earliest,
         features=source.features,
-        summary=nn.Sequential(OrderedDict(expand=expand, project=project)),
+        summary=summary,
         encoder=encoder,
-        gaussians=Gaussians(identity[0, :1], 0 * identity[:1], identity[None]).requires_grad_(
-            False
-        ),
-        likelihood=Components(found.mean, axes * unit, limits, left)
-        if cells is None
-        else Mixed(cells),
+        gaussians=normal.requires_grad_(False),
+        likelihood=Components(summary.mean, axes, limits, left) if cells is None else Mixed(cells),
         restore=source.restore,
     )
     rows = rows_of(network, source, cohort)
@@ -110,6 +72,21 @@ def build(
     loadings = rows.target.nan_to_num().T @ z / z.square().sum(0)
     network.decoder = Residual(loadings, tuple(reversed(hidden))[:1])
     return network, rows
+
+
+def _latent(summary: Summary, cohort: Cohort, *, narrow: bool) -> int:
+    """Choose the size of the embedding.
+
+    Spare coordinates would hold the curvature of a low manifold, and draw clusters to it. Near
+    copies among the rows look like such a manifold, so most of the variance is kept regardless.
+    """
+    variances = summary.variances
+    size = max(1, min(_LATENT, len(variances) // 2, cohort.features.shape[1] // 2))
+    if narrow:
+        return size
+    low = linear.dimension(summary(cohort.features[cohort.sample(_NEIGHBOURS)])[:, 1:])
+    needed = 1 + int((variances.cumsum(0) < 0.6 * variances.sum()).sum())
+    return min(size, max(2, round(low), needed)) if low < _LOW_DIMENSION else size
 
 
 def _quantiles(values: Tensor, levels: Tensor) -> Tensor:
@@ -138,12 +115,3 @@ def proportional(
     weibulls.log_shape.requires_grad_(shape is None)
     weibulls.own_log_shapes.requires_grad_(shape is None)
     return weibulls
-
-
-def rescore(network: Network, cohort: Cohort) -> None:
-    """Estimate the Cox score again from more rows, keeping the old score's mean on them."""
-    expand, project = network.summary
-    assert isinstance(project, nn.Linear)
-    found = Axes.of(expand, cohort)
-    project.bias.data[0] += (project.weight[0] - found.cox) @ found.mean
-    project.weight.data[0] = found.cox
