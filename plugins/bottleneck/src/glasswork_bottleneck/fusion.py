@@ -49,7 +49,7 @@ class Recurrent(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.width = _LSTM_WIDTH
+        self.width = min(width, _LSTM_WIDTH)
         self.lstm = nn.LSTM(width, self.width, batch_first=True)
 
     def forward(self, views: Tensor, mask: Tensor) -> Tensor:
