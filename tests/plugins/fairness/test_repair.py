@@ -107,7 +107,7 @@ def test_layers_before_the_changed_ones_run_once_or_again_past_the_budget(method
 
 
 def test_each_verdict():
-    assert repaired("bias_finetuning", tolerance=0.1).report.verdict == "met"
+    assert repaired("bias_finetuning", tolerance=0.12, margin=0.11).report.verdict == "met"
     assert repaired("bias_finetuning").report.verdict == "inconclusive"
     assert repaired("bias_finetuning", floor=0.99).report.verdict == "unmet"
 

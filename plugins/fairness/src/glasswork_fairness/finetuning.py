@@ -17,6 +17,7 @@ from glasswork_fairness.lagrangian import Lagrangian
 from glasswork_fairness.passes import Passes
 from glasswork_fairness.published import PublishedSearch
 from glasswork_fairness.search import Reading, Search
+from glasswork_fairness.smooth import density
 from glasswork_fairness.units import SMALL, Network, within
 from glasswork_fairness.weights import Weights
 
@@ -101,12 +102,12 @@ class BiasFinetuning(Debiaser):
         """Minimise the objective under the constraint. Tell whether the gap became tolerable."""
         rows, steps, rate = search.rows.taught, self.steps or _STEPS, self.learning_rate or 0.0
         batches, before = self._batches(rows, min(max(rows // 8, 32), 512)), len(search.history)
-        lagrangian, search.idle = Lagrangian(search, passes.model.device), 0
+        lagrangian, search.idle = Lagrangian(search), 0
         reading, arrived, tolerable = search.start, False, False
         with gw.progress(self.name, steps) as advance:
             for step, batch in zip(range(1, steps + 1), batches, strict=False):
                 scores, direction = (
-                    _backward(passes, batch, lagrangian.loss, 1 / rows),
+                    _backward(passes, batch, lagrangian.slopes, 1 / rows),
                     weights.direction(),
                 )
                 if self.learning_rate is None and step % _CHECK == 1:
@@ -115,7 +116,7 @@ class BiasFinetuning(Debiaser):
                 weights.step(direction, rate * min(1, 2 * (1 - (step - 1) / steps)))
                 advance(1)
                 if np.isfinite(scores).all():
-                    lagrangian.update(batch, scores)
+                    lagrangian.update(scores, batch)
                 if step % _CHECK and step < steps:
                     continue
                 scores, drift = passes.scores()
@@ -135,11 +136,10 @@ class BiasFinetuning(Debiaser):
         """Descend the proxy with Adam, in the direction of the original gap."""
         steps = self.steps or _PUBLISHED_STEPS
         batches = self._batches(len(search.weights), _PUBLISHED_ROWS)
-        proxy = torch.tensor(search.weights, dtype=torch.float32, device=passes.model.device)
         weights.restart(adam=True, rescale=False)
         with gw.progress(self.name, steps) as advance:
             for step, batch in zip(range(1, steps + 1), batches, strict=False):
-                _backward(passes, batch, lambda own, rows: (proxy[rows] * own.sigmoid()).sum())
+                _backward(passes, batch, lambda own, rows: search.weights[rows] * density(own, 1))
                 weights.step(weights.direction(), self.learning_rate or _PUBLISHED_RATE)
                 advance(1)
                 if step % _PUBLISHED_CHECK and step < steps:
@@ -159,14 +159,24 @@ def _moved(passes: Passes, batch: slice, scores: Floats, reading: Reading) -> fl
 
 
 def _backward(
-    passes: Passes, batch: slice, loss: Callable[[Tensor, slice], Tensor], drift: float = 0.0
+    passes: Passes, batch: slice, slopes: Callable[[Floats, slice], Floats], drift: float = 0.0
 ) -> Floats:
-    """Add up a minibatch's gradient of `loss` plus `drift` times the drift. Give its scores."""
+    """Add up a minibatch's gradient, from the loss's `slopes` by its scores. Give those scores.
 
-    def one(run: Callable[[], Tensor], part: slice) -> Tensor:
+    `drift` weighs the drift of the other classes. A minibatch that takes several passes is scored
+    first, so that its gradient does not depend on how it is divided.
+    """
+    known = list[Floats]()
+
+    def one(run: Callable[[], Tensor], part: slice) -> None:
+        if part != batch and not known:
+            known.extend([whole := passes.scores(batch)[0], slopes(whole, batch)])
         if not (scores := passes.score(output := run())).requires_grad:
             raise gw.ModelError("No gradient leads from the output to the weights that may move.")
-        torch.autograd.backward(loss(scores, part) + drift * passes.drift(output, part))
-        return scores.detach()
+        if not known:
+            known.extend([whole := scores.detach().cpu().double().numpy(), slopes(whole, batch)])
+        own = scores.new_tensor(known[1][part.start - batch.start : part.stop - batch.start])
+        torch.autograd.backward(own @ scores + drift * passes.drift(output, part))
 
-    return torch.cat(list(passes.each(one, batch))).cpu().double().numpy()
+    list(passes.each(one, batch))
+    return known[0]

@@ -89,4 +89,4 @@ class Gates:
 
         with hooked(self.sites, change):
             total = sum(self.passes.each(part_of), torch.zeros((), device=weight.device))
-        return total.cpu().double().numpy() / len(weights)
+        return (total.cpu().double() / len(weights)).numpy()

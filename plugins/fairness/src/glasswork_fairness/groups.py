@@ -104,7 +104,8 @@ class Cells:
         numbers = {member: number for number, member in enumerate(self.members)}
         groups = np.array([numbers.get(tuple(member), -1) for member in found.tolist()])[rows]
         cells = 2 * groups + (labels == (1 if binary else self.score.index))
-        return np.where((groups < 0) | np.isnan(labels), -1, cells)
+        coded: Ints = np.where((groups < 0) | np.isnan(labels), -1, cells)
+        return coded
 
     def complete(self, data: gw.Data) -> gw.Data:
         """Drop the rows that have no cell, where rows can be addressed."""

@@ -106,8 +106,8 @@ def resample(outcomes: Ints, subjects: Ints, groups: int, samples: int, seed: in
         key = table.indices[start:stop].tobytes() + table.data[start:stop].tobytes()
         kinds.setdefault(key, [subject, 0])[1] += 1
     distinct, step = np.array(list(kinds.values())), max(_DRAWN_AT_ONCE // samples, 1)
-    for start in range(0, len(distinct), step):
-        first, times = distinct[start : start + step].T
+    for done in range(0, len(distinct), step):
+        first, times = distinct[done : done + step].T
         draws += generator.standard_gamma(times, (samples, len(times))) @ table[first]
     return draws.reshape(samples, groups, 2, 2)
 

@@ -147,7 +147,7 @@ class Network:
 
     def named(self, layer: str | Sequence[str]) -> list[str]:
         """Check the `layer` setting, and list its names. The whole model's is empty."""
-        names = list(layer) if isinstance(layer, list | tuple) else [layer]
+        names = list(map(str, layer if isinstance(layer, list | tuple) else [layer]))
         known = self.model.layers()
         known += [name for name, _ in self.model.module.named_modules() if name]
         if layer == "all" and layer not in known:

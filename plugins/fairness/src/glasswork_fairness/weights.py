@@ -16,9 +16,9 @@ def _damping(gradient: Tensor) -> Tensor:
     """
     if gradient.ndim != 2:
         return torch.ones_like(gradient, dtype=torch.float32)
-    sizes = gradient.float().norm(dim=0)
+    sizes: Tensor = gradient.float().norm(dim=0)
     typical = sizes.where(sizes > 0, torch.nan).nanmedian()
-    return (_OUTLIER * typical / sizes).nan_to_num(1).clamp(max=1).expand_as(gradient)
+    return (typical * _OUTLIER / sizes).nan_to_num(1).clamp(max=1).expand_as(gradient)
 
 
 class Weights:
