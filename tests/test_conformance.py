@@ -1,7 +1,7 @@
 """Every installed method passes the conformance kit.
 
-A plugin whose methods need more than the kit's own example has `tests/plugins/<name>/cases.py`, where
-`CASES` maps a method's name to a function that gives the keyword arguments of its check.
+A plugin whose methods need more than the kit's own example has `tests/plugins/<name>/cases.py`.
+Its `CASES` maps a method's name to a function that gives the keyword arguments of its check.
 """
 
 import importlib

@@ -71,5 +71,6 @@ def test_a_broken_plugin_stops_no_other_and_is_named(monkeypatch):
 
 def test_listing_methods_imports_nothing_heavy():
     heavy = "captum jinja2 matplotlib networkx pandas scipy sklearn timm torchvision transformers"
-    code = f"import sys, glasswork; glasswork.methods(); print(set({heavy.split()}) & set(sys.modules))"
+    code = "import sys, glasswork; glasswork.methods()\n"
+    code += f"print({set(heavy.split())} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -59,6 +59,7 @@ def test_one_logit_has_two_classes_but_a_regression_does_not():
     net, x = nn.Linear(6, 1), torch.randn(8, 6)
     both = gw.explain("scaled", net, x, targets="all")
     assert_close(both.values[:, 0], -both.values[:, 1])
+    assert "kind='values'" in both.diagnostics["note"]
     assert_close(gw.explain("scaled", gw.wrap(net, kind="values"), x).values, both.values[:, 1])
 
 

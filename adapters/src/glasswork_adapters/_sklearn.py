@@ -29,7 +29,7 @@ class Transformer:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Transform, differentiably."""
-        made: Tensor = _Differenced.apply(x, self)  # type: ignore[no-untyped-call]
+        made: Tensor = _Differenced.apply(x, self)
         return made
 
 
@@ -40,7 +40,7 @@ class _Differenced(torch.autograd.Function):
         return transformer.apply(x).to(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         x, transformer = ctx.x, ctx.transformer
         if transformer.columns and transformer.columns.levels:
             raise gw.ModelError(

@@ -98,15 +98,22 @@ class TimmImages:
         return self._reader(images)
 
 
+@functools.cache
+def _imagenet(subset: str) -> Any:
+    from timm.data import ImageNetInfo
+
+    return ImageNetInfo(subset).label_descriptions()
+
+
 def adapt_timm(module: Any) -> gw.Model:
     """Read the class names, preprocessing and feature map from the model's configuration."""
-    from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+    from timm.data import infer_imagenet_subset, resolve_model_data_config
 
     count, names = getattr(module, "num_classes", None), module.pretrained_cfg.get("label_names")
     if count == module.pretrained_cfg.get("num_classes") and (
         subset := infer_imagenet_subset(module)
     ):
-        names = names or ImageNetInfo(subset).label_descriptions()
+        names = names or _imagenet(subset)
     if count == 0:
         output = gw.Output(kind="embedding")
     else:

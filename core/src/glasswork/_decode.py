@@ -101,7 +101,7 @@ class Decoder:
             raise ValueError(f"an attribute would replace part of {node['class']}")
         if isinstance(module, nn.RNNBase):
             state["_flat_weights"] = [module._parameters[n] for n in state["_flat_weights_names"]]
-        module.__setstate__(state)  # type: ignore[no-untyped-call]
+        module.__setstate__(state)
         return module
 
     def _weights(self, node: dict[str, Any]) -> nn.Module:

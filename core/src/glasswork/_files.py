@@ -73,7 +73,7 @@ def load(path: str | PathLike[str], *, base: Any = None) -> Any:
     given = base if isinstance(base, list | tuple) else [] if base is None else [base]
     bases = [item if isinstance(item, Model) else wrap(item) for item in given]
     try:
-        with safetensors.safe_open(path, framework="pt") as file:  # type: ignore[no-untyped-call]
+        with safetensors.safe_open(path, framework="pt") as file:
             header = file.metadata() or {}
             if "glasswork" not in header:
                 raise FileError(f"{path} is a safetensors file, but not one that Glasswork wrote.")

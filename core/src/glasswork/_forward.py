@@ -104,8 +104,9 @@ class Function(nn.Module):
         if inspect.isfunction(function) and self._modules:
             scope = {**function.__globals__, **self._modules}
             defaults, closure = function.__defaults__, function.__closure__
+            keywords = function.__kwdefaults__
             function = type(function)(function.__code__, scope, None, defaults, closure)
-            function.__kwdefaults__ = self.function.__kwdefaults__
+            function.__kwdefaults__ = keywords
         return function(*args, **kwargs)
 
 

@@ -61,7 +61,7 @@ def view(module: nn.Module, *, gradients: bool = False) -> nn.Module:
         elif isinstance(twin, nn.TransformerEncoderLayer):
             state["activation_relu_or_gelu"] = 0  # The fused path never calls the inner layers.
         elif twin.max_norm is not None:  # An embedding that rescales its weights in place.
-            state["_parameters"]["weight"] = twin.weight.clone()  # type: ignore[operator]
+            state["_parameters"]["weight"] = twin.weight.clone()
     return copied
 
 

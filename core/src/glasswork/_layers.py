@@ -38,6 +38,10 @@ def locate(module: nn.Module, address: str) -> tuple[str, int | None]:
     known = dict(module.named_modules(remove_duplicate=False))
     if not name or name not in known:
         raise LayerError(unknown("layer", name, names(module)))
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in (known[name], module)):
+        raise LayerError(
+            f"Layer {name!r} is TorchScript, which cannot be entered. Wrap its source."
+        )
     if numbered and not call.isdecimal():
         raise LayerError(f"{address!r} must end in the number of a call, as in '{name}#0'.")
     first = next(key for key, layer in known.items() if layer is known[name])
@@ -48,8 +52,8 @@ def check_calls(address: str, wanted: int | None, calls: int) -> None:
     """Refuse an address that matched no call of a finished pass, or several."""
     if calls <= (wanted or 0):
         raise LayerError(
-            f"Layer {address!r} did not run: the pass called it {calls} times. Layers of "
-            "TorchScript, and those used only for their weights, cannot be addressed."
+            f"Layer {address!r} did not run: the pass called it {calls} times. A layer that is "
+            "used only for its weights cannot be addressed."
         )
     if wanted is None and calls > 1:
         raise LayerError(
@@ -63,7 +67,8 @@ def intercept(layers: Mapping[str, nn.Module], handler: Handler) -> Iterator[Non
     """Route each call of these layers, hooks included, to `handler(name, proceed, arguments)`."""
 
     def install(name: str, layer: nn.Module) -> None:
-        state, inner = vars(layer), layer._call_impl
+        state = vars(layer)
+        inner: Callable[..., Any] = layer._call_impl
         if "_call_impl" in state:
             stack.callback(state.__setitem__, "_call_impl", inner)
         else:
@@ -105,12 +110,13 @@ class Flow(TorchFunctionMode):
 
     def origins(self, values: Any) -> frozenset[Hashable]:
         """Tell from which marks these tensors were computed."""
-        dense = [t for t in tree.leaves(values) if t.layout == torch.strided]
-        return frozenset().union(*(self._origins.get(t.untyped_storage(), ()) for t in dense))
+        with torch._C.DisableTorchFunction():
+            dense = [t for t in tree.leaves(values) if t.layout == torch.strided]
+            return frozenset().union(*(self._origins.get(t.untyped_storage(), ()) for t in dense))
 
     @contextmanager
     def pause(self) -> Iterator[None]:
-        """Ignore the operations inside the block."""
+        """Follow the operations inside the block, but do not count them as uses."""
         before, self.paused = self.paused, True
         try:
             yield
@@ -119,10 +125,16 @@ class Flow(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self.paused or not (sources := self.origins((args, kwargs))):
+        if not (sources := self.origins((args, kwargs))):
             return result
         name = getattr(func, "__name__", "").strip("_")
         made = tree.leaves(args[0] if name == "setitem" else result)
+        for tensor in made:
+            if tensor.layout == torch.strided:
+                own = self.origins(args[0]) if name in _CONTENTS_OF_FIRST else sources
+                self._origins[tensor.untyped_storage()] = own | self.origins(tensor)
+        if self.paused:
+            return result
         masked = name in ("getitem", "setitem") and any(
             index.dtype == torch.bool for index in tree.leaves(args[1])
         )
@@ -132,10 +144,6 @@ class Flow(TorchFunctionMode):
         self.reorders |= name in _REORDERS
         if made or read:
             self.used |= sources
-        for tensor in made:
-            if tensor.layout == torch.strided:
-                own = self.origins(args[0]) if name in _CONTENTS_OF_FIRST else sources
-                self._origins[tensor.untyped_storage()] = own | self.origins(tensor)
         return result
 
 

@@ -40,7 +40,7 @@ def setting(default: Any, doc: str, *, converter: Any = None, **bounds: float) -
 
 
 @functools.cache
-def _choices(cls: type) -> dict[str, tuple[Any, ...]]:
+def _choices(cls: Any) -> dict[str, tuple[Any, ...]]:
     """Map each setting whose annotation can be enforced to the alternatives that it allows."""
     try:
         hints = typing.get_type_hints(cls)
@@ -76,7 +76,8 @@ class Method:
     needs: ClassVar[tuple[str, ...]] = ()
 
     def __attrs_post_init__(self) -> None:
-        choices = _choices(type(self))
+        cls: Any = type(self)
+        choices = _choices(cls)
         for field in attrs.fields(type(self)):
             value, options = getattr(self, field.name), choices.get(field.name)
             if options and not any(_fits(value, option) for option in options):

@@ -2,7 +2,7 @@
 
 The head runs the model's own `forward`. Each outermost layer that finished before the cut is
 skipped, and answers with its recorded output, or with a placeholder if nothing after the cut needs
-it. Two small passes find out which is which, and where each tensor keeps its rows.
+it. Small passes find out which is which, and where each tensor keeps its rows.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -176,6 +176,7 @@ class Probe:
     flow: Flow = attrs.Factory(Flow)
     used_early: set[Hashable] = attrs.Factory(set)
     reorders: bool = False
+    follows_input: bool = False
 
     @classmethod
     def run(cls, cut: Cut, x: Any, change: Callable[[Tensor], Tensor]) -> "Probe":
@@ -193,6 +194,7 @@ class Probe:
                 output = proceed()
                 self.names.append(name)
                 self.returned.append(output)
+                self.follows_input = bool(flow.origins(output))
                 return marked(len(self.names) - 1, output)
 
         def at_cut(proceed: Proceed) -> Any:
@@ -210,11 +212,20 @@ class Probe:
         watched = [
             name
             for name, other in cut.module.named_modules()
-            if name not in around and not name.startswith(cut.name + ".") and other is not layer
+            if not isinstance(other, torch.jit.ScriptModule)
+            and name not in around
+            and not name.startswith(cut.name + ".")
+            and other is not layer
         ]
         with torch.no_grad(), flow:
             self.outputs = cut.run(marked(-1, x), watched, before, at_cut)
         return self
+
+    def repeated(self, rows: int) -> "Probe":
+        """Give what a pass of one row would have returned for so many copies of it."""
+        return attrs.evolve(
+            self, returned=tree.apply(lambda t: t.expand(rows, *t.shape[1:]), self.returned)
+        )
 
 
 def disturb(value: Tensor) -> Tensor:
@@ -262,14 +273,14 @@ def derive(cut: Cut, x: Any, two: Probe, three: Probe) -> Plan:
 
 
 def _slots(two: Any, three: Any) -> list[Slot] | None:
-    """Describe a call's output, or give None if a recording of it would not follow the rows."""
+    """Describe a call's output, or give None if its tensors do not divide among the rows."""
     ours, theirs = list(tree.items(two)), list(tree.items(three))
     if [path for path, _ in ours] != [path for path, _ in theirs]:
         return None
     slots = []
     for (_, a), (_, b) in zip(ours, theirs, strict=True):
         if isinstance(a, Tensor) and isinstance(b, Tensor):
-            if (slot := Slot.between(a, b)) is None or not slot.aligned(a, b):
+            if (slot := Slot.between(a, b)) is None:
                 return None
             slots.append(slot)
         elif not isinstance(a, int | float | str | None) or a != b:

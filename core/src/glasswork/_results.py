@@ -95,17 +95,37 @@ class Explanation(abc.ABC):
         made = f"{self.provenance.method}, " if self.provenance else ""
         return f"{type(self).__name__}({made}dims={self.dims}, diagnostics={[*self.diagnostics]})"
 
+    def take(self, rows: Sequence[int] | Tensor) -> Self:
+        """Select rows of a row-wise result by position. See `concat` for what belongs to a row."""
+        chosen = rows.tolist() if isinstance(rows, Tensor) else list(rows)
+        fields = [field for field in attrs.fields(type(self)) if field.init]
+        return type(self)(**{f.alias: _take(getattr(self, f.name), chosen) for f in fields})
+
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
         """Join the results of consecutive batches.
 
-        Tensors, arrays and lists, also inside dicts, hold one entry for each row. Any other value
+        Tensors, arrays and lists, also in dicts and tuples, hold one entry a row. Any other value
         is taken from the first batch that has it.
         """
         if len(parts) == 1:
             return parts[0]
         fields = [field for field in attrs.fields(cls) if field.init]
         return cls(**{f.alias: _join([getattr(part, f.name) for part in parts]) for f in fields})
+
+
+def _take(value: Any, rows: list[int]) -> Any:
+    if isinstance(value, Tensor | np.ndarray):
+        return value[rows]
+    if isinstance(value, list):
+        return [value[row] for row in rows]
+    if isinstance(value, Mapping):
+        return {key: _take(part, rows) for key, part in value.items()}
+    return tuple(_take(part, rows) for part in value) if _several(value) else value
+
+
+def _several(value: Any) -> bool:
+    return type(value) is tuple and any(isinstance(part, Tensor) for part in value)
 
 
 def _join(values: Sequence[Any]) -> Any:
@@ -116,6 +136,8 @@ def _join(values: Sequence[Any]) -> Any:
         return np.concatenate(values)
     if isinstance(first, list):
         return list(itertools.chain(*values))
+    if _several(first):
+        return tuple(map(_join, zip(*values, strict=True)))
     if isinstance(first, Mapping):
         keys = dict.fromkeys(itertools.chain(*values))
         return {key: _join([value[key] for value in values if key in value]) for key in keys}

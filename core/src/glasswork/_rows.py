@@ -29,11 +29,15 @@ def length(value: Any, name: str) -> int | None:
         parts = value.items() if isinstance(value, Mapping) else enumerate(value)
         lengths = {key: n for key, part in parts if (n := length(part, name)) is not None}
         if len(set(lengths.values())) > 1:
-            raise DataError(f"The parts of {name} differ in their number of rows: {lengths}.")
+            raise DataError(
+                f"The parts of {name} differ in their number of rows: {lengths}. A dict or tuple "
+                "is several inputs for the same rows; separate series go in a list."
+            )
         return next(iter(lengths.values()), None)
     if dataclasses.is_dataclass(value):
         return tree.count(value)
-    return len(value) if isinstance(value, list | range) or getattr(value, "ndim", 0) else None
+    axes = getattr(value, "ndim", 0)
+    return len(value) if axes or isinstance(value, list | range) else None
 
 
 def select(value: Any, rows: Rows) -> Any:

@@ -180,9 +180,30 @@ def _replay(cut: Cut, state: State) -> dict[str, Tensor]:
     return {name: output.view_as(output) for name, output in outputs.items()}  # No placeholders.
 
 
+def _reproduces(cut: Cut, state: State, expected: dict[str, Tensor]) -> bool:
+    """Check the shortcut against a plain pass that disturbed the activation in the same way."""
+    try:
+        with torch.no_grad():
+            outputs = _replay(cut, state.replace(disturb(state.value)))
+    except (Diverged, ModelError):
+        return False
+    return all(agree(expected[name], output) for name, output in outputs.items())
+
+
+def _survey_chain(cut: Cut, row: Tensor) -> State | None:
+    """Plan from one row, and give its state, if nothing else crosses and the rows come first."""
+    one = Probe.run(cut, row, disturb)
+    shapes = [tensor.shape for tensor in tree.leaves(one.returned)]
+    if not one.follows_input or any(s[:1] != (1,) or (len(s) > 2 and s[1] == 1) for s in shapes):
+        return None
+    plan = derive(cut, row[[0, 0]], one.repeated(2), one.repeated(3))
+    state = _assemble(plan, one.returned, row)
+    twice = tree.take(one.outputs, [0, 0])
+    return state if state.alone and _reproduces(cut, state[[0, 0]], twice) else None
+
+
 def _survey(cut: Cut, x: Any) -> Plan:
-    """Make a plan, and keep its shortcut only if that reproduces the plain pass."""
-    x = tree.apply(Tensor.detach, tree.take(x, [0, -1]))
+    """Plan from two rows, and keep the shortcut only if it reproduces the plain pass."""
     try:
         three = Probe.run(cut, tree.take(x, PROBE_ROWS), disturb)
         two = Probe.run(cut, x, lambda value: value)
@@ -192,16 +213,9 @@ def _survey(cut: Cut, x: Any) -> Plan:
         slot = Slot(0, len(value), tuple(value.shape), value.dtype)
         return Plan(cut.address, frozenset(cut.route.outputs), position, slot)
     plan = derive(cut, x, two, three)
-    if plan.steps is None:
-        return plan
-    state = _assemble(plan, two.returned, x)[PROBE_ROWS]
     value = plan.value.rows_first(tree.leaves(three.returned[-1])[plan.position])
-    try:
-        with torch.no_grad():
-            outputs = _replay(cut, state.replace(disturb(value)))
-    except (Diverged, ModelError):
-        return plan.plain()
-    return plan if all(agree(three.outputs[k], outputs[k]) for k in outputs) else plan.plain()
+    state = _assemble(plan, two.returned, x)[PROBE_ROWS].replace(value)
+    return plan if plan.steps and _reproduces(cut, state, three.outputs) else plan.plain()
 
 
 @saveable("glasswork.splitter")
@@ -226,7 +240,11 @@ class Splitter:
         flags = tuple((p, v) for p, v in tree.items(x) if isinstance(v, int | float | str | None))
         key = (tree.shapes(x), tuple(leaf.dtype for leaf in tree.leaves(x)), flags)
         if key not in self._plans:
-            self._plans[key] = _survey(cut, x)
+            ends = tree.apply(Tensor.detach, tree.take(x, [0, -1]))
+            first = _survey_chain(cut, ends[:1]) if isinstance(x, Tensor) else None
+            self._plans[key] = _survey(cut, ends) if first is None else first.plan
+            if first is not None and len(x) == 1 and not torch.is_grad_enabled():
+                return first
         return _record(cut, self._plans[key], x)
 
     def resume(self, module: nn.Module, state: State | Tensor) -> dict[str, Tensor]:

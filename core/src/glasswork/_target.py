@@ -1,5 +1,6 @@
 """Which number of a model's output is explained."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -26,6 +27,7 @@ class Target:
         index: (N, K) positions in the flattened row.
         several: Whether results get an axis for the targets.
         weights: (N, size) weights of a sum over the whole row, in place of `index`.
+        negates: Whether class 0 is the opposite of a single output.
     """
 
     spec: Output
@@ -33,6 +35,7 @@ class Target:
     index: Tensor
     several: bool = False
     weights: Tensor | None = None
+    negates: bool = False
 
     @classmethod
     def resolve(
@@ -74,9 +77,10 @@ class Target:
             if theirs.shape != shape:
                 raise SettingsError(f"target= is a model with outputs {theirs.shape}, not {shape}.")
             return attrs.evolve(theirs, spec=spec, index=theirs.index.to(scores.device))
+        made = functools.partial(cls, spec, shape, negates=scores.numel() > output.numel())
         start = _last_position(data.x, scores) * shape[-1]
         if target is None and targets is None:
-            return cls(spec, shape, start + _predicted(spec, scores, start))
+            return made(start + _predicted(spec, scores, start))
 
         def place(one: Any, offset: Any) -> Any:
             if isinstance(one, tuple):
@@ -90,14 +94,14 @@ class Target:
                 raise SettingsError(f"targets must be a list or 'all', but is {targets!r}.")
             if not 0 < len(targets) <= _MOST_TARGETS:
                 raise SettingsError(f"Give 1 to {_MOST_TARGETS} targets, not {len(targets)}.")
-            return cls(spec, shape, torch.cat([place(one, start) for one in targets], 1), True)
+            return made(torch.cat([place(one, start) for one in targets], 1), True)
         if not isinstance(target, list) and not getattr(target, "ndim", 0):
-            return cls(spec, shape, place(target, start))
+            return made(place(target, start))
         own = data.part_of(target, "target (for several classes of each row, use targets=)")
         own = own if isinstance(own, list) else own.tolist()
         own = [tuple(one) if isinstance(one, list) else one for one in own]
         flat = [place(one, offset) for one, offset in zip(own, start[:, 0].tolist(), strict=True)]
-        return cls(spec, shape, start.new_tensor(flat).view(rows, 1))
+        return made(start.new_tensor(flat).view(rows, 1))
 
     @classmethod
     def weighted(cls, weights: Tensor, name: str) -> Self:
@@ -130,6 +134,7 @@ class Target:
     def labels(self) -> list[list[str]]:
         """Name each row's targets."""
 
+        @functools.cache
         def label(flat: int) -> str:
             position, number = divmod(flat, self.shape[-1])
             word = "output" if self.spec.kind in ("values", "embedding") else "class"

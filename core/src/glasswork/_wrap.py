@@ -55,7 +55,7 @@ def wrap(
     said = {"kind": kind, "multilabel": multilabel, "classes": classes}
     if said := {key: value for key, value in said.items() if value is not None}:
         name, first = next(iter(model.outputs.items()))
-        model = model.replace(outputs={**model.outputs, name: attrs.evolve(first, **said)})  # type: ignore[arg-type]
+        model = model.replace(outputs={**model.outputs, name: attrs.evolve(first, **said)})
     if reference is not None:
         model = _with_reference(model, reference)
     if preprocess is not None:

@@ -11,7 +11,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def resnets():
-    """Yield each network's name, module, logits function, input, and layer before its last stage."""
+    """Yield each name, module, logits function, input, and layer before the last stage."""
     large, processor = pretrained.hugging_face(pretrained.RESNET)
     x = processor(pretrained.photograph(), return_tensors="pt")["pixel_values"].to(DEVICE)
     small = pretrained.resnet18().to(DEVICE)

@@ -198,7 +198,7 @@ def test_parallel_compiled_and_scripted_modules():
             for name in ("integrated_gradients", "kernel_shap", "saliency"):
                 assert_close(values(name, wrapped, x), values(name, module, x), **CLOSE)
         if kind == "script":
-            with pytest.raises(gw.LayerError, match="did not run"):
+            with pytest.raises(gw.LayerError, match="TorchScript"):
                 values("saliency", wrapped, x, layer="1")
         else:
             assert_close(*(values("deeplift", m, x, layer="0") for m in (wrapped, module)))

@@ -162,3 +162,10 @@ def test_missing_values_no_gradient_and_too_many_features_are_named():
     for name in ("integrated_gradients", "kernel_shap"):
         with pytest.raises(gw.DataError, match="rows 1 are not finite"):
             gw.explain(name, models.mlp(), x)
+
+
+def test_a_tuple_of_inputs_is_joined_across_batches():
+    net, x = nn.Linear(4, 2), torch.randn(1100, 4)
+    parts = (x[:, :1], x[:, 1:])
+    found = gw.explain("deeplift", lambda a, b: net(torch.cat([a, b], 1)), parts, target=0).values
+    assert_close(torch.cat(found, 1), net.weight[0] * x)

@@ -101,6 +101,12 @@ class Attribution(gw.Explanation):
             )
             inputs = shown * std + mean
         named = model.columns is not None and len(model.columns.names) == first.shape[-1]
+        undeclared = next(iter(model.outputs.values())).kind is None and not model.classes
+        if undeclared and target.negates and target.spec.kind == "logits":
+            diagnostics["note"] = (
+                "The single output is read as a logit, so class 0 is its negative. For a "
+                "regression, use gw.wrap(model, kind='values')."
+            )
         return cls(
             values=_kept(values),
             inputs=_kept(inputs),
@@ -138,7 +144,7 @@ class Attribution(gw.Explanation):
         owner = np.arange(rows).repeat(len(frame) // rows)
         index = {"row": owner if self.ids is None else self.ids[owner]}
         if several:
-            index["target"] = np.ravel(self.labels or [range(len(frame) // rows)] * rows)
+            index["target"] = np.ravel(self.labels or np.arange(len(frame)) % (len(frame) // rows))
         if self.tokens is None or "" not in parts:
             keys = pd.DataFrame(index)
             return frame.set_axis(keys.set_index(list(index)).index)

@@ -81,7 +81,7 @@ def draw(
     if style == "text":
         _texts(figure, panels)
     elif style == "image":
-        _grid(figure, panels, (3.0, 2.7), 4, lambda ax, p: _image(ax, p, axes))
+        _grid(figure, panels, (3.6, 3.2), 4, lambda ax, p: _image(ax, p, axes))
     elif style == "heatmap":
         _grid(
             figure, panels[:4], (4.8, 3.0), 2, lambda ax, p: _heatmap(ax, p, axes, result.columns)
@@ -216,7 +216,8 @@ def _swarm(dots: NDArray[Any], scores: NDArray[Any]) -> NDArray[Any]:
     rank = np.empty(len(dots))
     rank[order] = np.arange(len(dots)) - np.searchsorted(bins[order], bins[order])
     offsets: NDArray[Any] = np.ceil(rank / 2) * (-1.0) ** rank
-    return 0.4 * offsets / max(float(np.abs(offsets).max()), 4)
+    offsets *= 0.4 / max(float(np.abs(offsets).max()), 4)
+    return offsets
 
 
 def _texts(figure: Figure, panels: list[_Panel]) -> None:

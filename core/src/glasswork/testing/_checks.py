@@ -18,7 +18,6 @@ from glasswork.testing._observe import (
     ConformanceError,
     assert_same,
     generators_untouched,
-    rows_of,
     stray_tensors,
     untouched,
 )
@@ -65,6 +64,11 @@ def _declared(method: gw.Method) -> None:
     with contextlib.suppress(attrs.exceptions.FrozenInstanceError):
         method.name = method.name  # type: ignore[misc]
         raise ConformanceError("the settings are not frozen.")
+
+
+def _bare(result: gw.Explanation) -> gw.Explanation:
+    """Drop what may differ by rounding alone, such as an error near zero."""
+    return attrs.evolve(result, diagnostics={}, provenance=None)
 
 
 def _reloaded(value: Any, base: Any) -> Any:
@@ -131,8 +135,10 @@ def check_explainer(method: Any, model: Any = None, data: Any = None, **settings
 
     def rows() -> None:
         for some in ([len(data) - 1], [*everyone[::-2], 0, 0]):
-            alone = rows_of(run(data=data.take(some)), list(range(len(some))))
-            assert_same(rows_of(first(), some), alone, _ROUNDING, "with other rows, result")
+            alone = run(data=data.take(some))
+            assert_same(
+                _bare(first().take(some)), _bare(alone), _ROUNDING, "with other rows, result"
+            )
 
     def batches() -> None:
         sizes, watched = list[int](), model.copy().replace(batch_size=5, role="users")
@@ -143,7 +149,7 @@ def check_explainer(method: Any, model: Any = None, data: Any = None, **settings
         small = run(watched, data.take(some))
         if max(sizes, default=0) > 5:
             raise ConformanceError(f"{max(sizes)} rows went in at once. Use model.in_batches.")
-        assert_same(rows_of(first(), some), rows_of(small, some), _ROUNDING)
+        assert_same(_bare(first().take(some)), _bare(small), _ROUNDING)
 
     def dtype() -> None:
         double = model.copy().replace(role="users")
@@ -208,7 +214,7 @@ def check_family(method: Any, data: Any = None, x: Any = None, **settings: Any) 
     first = functools.cache(run)
     checks = _common(family, run, first, [model.module for model in given])
     checks |= _model_checks(first, data if x is None else x, lambda: given)
-    _run(checks | {"presents": lambda: first().report and _presents(first().report)})
+    _run(checks | {"presents": lambda: _presents(first().report) if first().report else None})
 
 
 def check_adapter(obj: Any, x: Any, expected: Any = None, **options: Any) -> None:

@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
-import glasswork as gw
-
 
 class ConformanceError(AssertionError):
     """A plugin broke a guarantee. The message starts with the name of each check that failed."""
@@ -26,7 +24,7 @@ def assert_same(one: Any, other: Any, tolerance: float = 0.0, where: str = "resu
         one, other = one.state_dict(), other.state_dict()
     elif hasattr(one, "iloc"):
         one, other = ({"index": f.index.to_numpy(), **f.to_dict("list")} for f in (one, other))
-    elif hasattr(one, "adjacency"):
+    elif callable(getattr(one, "adjacency", None)):
         one, other = ({n: dict(edges) for n, edges in g.adjacency()} for g in (one, other))
     elif attrs.has(type(one)):
         names = [f.name for f in attrs.fields(type(one)) if not f.name.startswith("_")]
@@ -83,7 +81,7 @@ def generators_untouched() -> Iterator[None]:
 
     def states() -> tuple[Any, ...]:
         numpy = np.random.get_state()  # noqa: NPY002
-        return torch.get_rng_state().tolist(), repr(numpy[2:]), bytes(numpy[1]), random.getstate()  # type: ignore[index,arg-type]
+        return torch.get_rng_state().tolist(), repr(numpy[2:]), bytes(numpy[1]), random.getstate()  # type: ignore[index]
 
     before = states()
     yield
@@ -98,7 +96,7 @@ class _MetaDefault(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _device_constructors() and kwargs.get("device") is None:  # type: ignore[no-untyped-call]
+        if func in _device_constructors() and kwargs.get("device") is None:
             frame = sys._getframe(1)
             while frame.f_code.co_name == "__torch_function__" and frame.f_back:
                 frame = frame.f_back
@@ -117,21 +115,3 @@ def stray_tensors(exempt: tuple[str, ...] = ("captum", "torch", "transformers"))
     """
     with _MetaDefault(exempt):
         yield
-
-
-def rows_of(result: gw.Explanation, rows: Any) -> dict[str, Any]:
-    """Give some rows of each per-row field of a row-wise result."""
-
-    def pick(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: pick(part) for key, part in value.items()}
-        if isinstance(value, list):
-            return [value[row] for row in rows]
-        return value[rows] if isinstance(value, Tensor | np.ndarray) else None
-
-    skipped = ("provenance", "diagnostics")
-    return {
-        f.name: pick(getattr(result, f.name))
-        for f in attrs.fields(type(result))
-        if f.name not in skipped
-    }

@@ -73,7 +73,7 @@ def _checks(given: Any) -> tuple[str, ...]:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Compare(gw.Explainer):
-    """Compare attribution methods by deletion, insertion, infidelity, sensitivity and randomisation.
+    """Rank attribution methods by deletion, insertion, infidelity, sensitivity and more.
 
     Petsiuk, Das and Saenko (2018); Yeh, Hsieh, Suggala, Inouye and Ravikumar (2019); Adebayo,
     Gilmer, Muelly, Goodfellow, Hardt and Kim (2018).
@@ -171,7 +171,7 @@ class Compare(gw.Explainer):
     def _sensitivity(
         self, problem: Problem, values: Tensor, scored: Callable[..., Tensor]
     ) -> Tensor:
-        """Give the largest relative change under slight noise, or NaN where noise has no meaning."""
+        """Give the largest relative change under slight noise, or NaN where there can be none."""
         found = torch.full_like(values[..., 0], torch.nan)
         for position, inner in enumerate(self.explainers):
             seeds = range(self.seed, self.seed + _NOISY_COPIES)

@@ -221,7 +221,7 @@ class Neuron(gw.Explainer):
             weights[:, *index] = 1
         except (IndexError, TypeError) as error:
             raise gw.SettingsError(
-                f"unit={self.unit!r} is not in an activation of shape {tuple(activation.shape[1:])}."
+                f"unit={self.unit!r} is not in an activation of shape {(*weights.shape[1:],)}."
             ) from error
         weights = wide(weights * _real_positions(model, data, activation)).reshape(len(weights), -1)
         weights = weights / weights.sum(1, keepdim=True).clamp(min=1)

@@ -57,7 +57,7 @@ def _twin(problem: Problem) -> Twin:
 def _observe(
     model: gw.Model, x: Any, probe: list[Tensor]
 ) -> tuple[Tensor, dict[nn.Conv2d, nn.BatchNorm2d | None], tuple[nn.Conv2d, ...]]:
-    """Find the convolutions that run, the BatchNorm right after each, and those that take `probe`."""
+    """Find the convolutions that run, the BatchNorm after each, and those that take `probe`."""
     calls, follows, first = Counter[Any](), dict[Any, Any](), list[nn.Conv2d]()
     latest: list[Any] = [None, None, None]
 
@@ -82,15 +82,14 @@ def _observe(
 
 
 def _fold(convolution: Any, norm: Any) -> None:
-    weight = torch.empty_like(convolution.weight, memory_format=torch.channels_last)
-    weight.copy_(convolution.weight)
+    weight, scale = convolution.weight, convolution.weight.new_ones(1)
     if norm is not None:
         scale = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
         shift = ((0 if convolution.bias is None else convolution.bias) - norm.running_mean) * scale
         convolution._parameters["bias"] = shift + (norm.bias if norm.affine else 0)
-        weight.mul_(scale.view(-1, 1, 1, 1))
         norm.forward = _unchanged
-    convolution._parameters["weight"] = weight
+    folded = torch.empty_like(weight, memory_format=torch.channels_last)
+    convolution._parameters["weight"] = torch.mul(weight, scale.view(-1, 1, 1, 1), out=folded)
 
 
 def _unchanged(x: Tensor) -> Tensor:

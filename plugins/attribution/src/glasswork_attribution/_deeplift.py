@@ -24,7 +24,7 @@ _SOFTMAXES = {"softmax", "log_softmax"}
 
 
 class _Rescale(TorchFunctionMode):
-    """Records each nonlinearity's input for the baseline, then gives it the slope between the two."""
+    """Records each nonlinearity's input for the baseline, then gives it the slope from there."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class _Rescale(TorchFunctionMode):
 
 
 def _rescaled(x: Tensor, reference: Tensor, output: Tensor, other: Tensor) -> Tensor:
-    """Give `output` the slope (output - other) / (x - reference), or its own where that is 0 / 0."""
+    """Give `output` the slope (output - other) / (x - reference), or its own for 0 / 0."""
     run = x.detach() - reference
     close = run.abs() <= 8 * torch.finfo(x.dtype).eps * reference.abs().clamp(min=1e-4)
     slope = (output.detach() - other) / run.masked_fill(close, 1)

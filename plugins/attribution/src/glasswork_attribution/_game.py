@@ -13,7 +13,7 @@ from torch import Tensor
 import glasswork as gw
 from glasswork import kit
 from glasswork_attribution._convolutions import faster
-from glasswork_attribution._problem import Contrastive, Problem, flatten, wide
+from glasswork_attribution._problem import Contrastive, Problem, flatten
 
 _GRID, _MOST_SINGLE, _SEGMENTS = 7, 256, 16
 _MOST_SCORES = 4_000_000
@@ -48,7 +48,7 @@ class Game:
         return self.problem.at_points[self.rows]
 
     def play(self, present: Keep, count: int) -> Tensor:
-        """Score `count` coalitions, of which `present(some)` gives (s, players). Gives (n, K, count)."""
+        """Give (n, K, count) scores of coalitions, of which `present` gives (s, players)."""
 
         def keep(some: slice) -> Tensor:
             return torch.nn.functional.pad(present(some), (0, 1), value=True).index_select(
@@ -77,32 +77,34 @@ def masked(
 
     table = form(keep(slice(0, count))) if count * points.shape[1] <= _MOST_SCORES else None
     cases = torch.arange(len(points) * alternatives, device=points.device)
+    row_of, baseline_of = cases // alternatives, cases % alternatives
 
-    def block(first: int, last: int, masks: slice) -> Tensor:
-        """Broadcast these cases, each a row with one of its baselines, against these masks."""
-        row, which = cases[first:last] // alternatives, cases[first:last] % alternatives
-        present, absent = points[row].unsqueeze(1), baseline[row, which].unsqueeze(1)
+    def block(some: slice, masks: slice) -> tuple[Tensor, Tensor]:
+        """Broadcast some cases, each a row with one of its baselines, against some masks."""
+        row = row_of[some]
+        present, absent = points[row].unsqueeze(1), baseline[row, baseline_of[some]].unsqueeze(1)
         mask = form(keep(masks)) if table is None else table[masks]
         mixed = absent.lerp(present, mask) if blend else torch.where(mask, present, absent)
-        return mixed.flatten(0, 1)
+        return mixed.flatten(0, 1), (row + rows.start).unsqueeze(1).expand(-1, len(mask)).flatten()
 
-    def run(some: slice) -> tuple[Tensor, Tensor]:
+    def run(some: slice) -> tuple[slice, Tensor]:
         (first, start), (last, stop) = divmod(some.start, count), divmod(some.stop, count)
         if first == last:
-            blocks = [block(first, first + 1, slice(start, stop))]
+            blocks = [block(slice(first, first + 1), slice(start, stop))]
         else:
-            blocks = [block(first, first + 1, slice(start, count))] if start else []
-            blocks += [block(first + bool(start), last, slice(0, count))]
-            blocks += [block(last, last + 1, slice(0, stop))] if stop else []
-        flat = torch.arange(some.start, some.stop, device=points.device)
-        row = flat // (count * alternatives)
-        mixed = blocks[0] if len(blocks) == 1 else torch.cat(blocks)
-        return row * count + flat % count, score(problem, mixed, row + rows.start, model)
+            blocks = [block(slice(first, first + 1), slice(start, count))] if start else []
+            blocks += [block(slice(first + bool(start), last), slice(0, count))]
+            blocks += [block(slice(last, last + 1), slice(0, stop))] if stop else []
+        return some, score(problem, *gw.tree.concat(blocks), model)
 
-    total = wide(problem.at_points).new_zeros(len(points) * count, problem.at_points.shape[1])
-    for places, scores in model.in_batches(run, len(cases) * count, problem.space.x):
-        total.index_put_((places,), scores, accumulate=alternatives > 1)
-    return total.view(len(points), count, -1).transpose(1, 2) / alternatives
+    total = problem.at_points.new_zeros(len(points) * count, problem.at_points.shape[1])
+    for some, scores in model.in_batches(run, len(cases) * count, problem.space.x):
+        if alternatives == 1:
+            total[some] = scores
+        else:
+            flat = torch.arange(some.start, some.stop, device=points.device)
+            total.index_add_(0, row_of[flat // count] * count + flat % count, scores / alternatives)
+    return total.view(len(points), count, -1).transpose(1, 2)
 
 
 def games(problem: Problem, groups: Any, count: Callable[[int], int]) -> Iterator[Game]:

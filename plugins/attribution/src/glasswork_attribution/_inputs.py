@@ -150,7 +150,7 @@ class Inputs:
             given = (
                 prepared["input_ids"] if self.discrete and isinstance(prepared, dict) else prepared
             )
-        value = given.detach()
+        value: Tensor = given.detach()
         value = value if value.ndim > len(row) else value[(None,) * (like.ndim - value.ndim)]
         if value.ndim != like.ndim or any(
             a not in (1, b) for a, b in zip(value.shape[1:], row, strict=True)
@@ -163,6 +163,20 @@ class Inputs:
         elif len(value) > 1 and (value == value[:1]).all():
             value = value[:1]
         return value.to(like).expand(-1, *row).unsqueeze(0 if background else 1)
+
+
+def by_length(model: gw.Model, x: Any) -> list[tuple[Tensor, int]]:
+    """Group the rows of tokenized texts by length, and give the width that each group needs."""
+    if not (hasattr(model.reader, "tokens") and isinstance(x, dict) and "attention_mask" in x):
+        return []
+    mask = x["attention_mask"]
+    if any(tensor.shape != mask.shape for tensor in gw.tree.leaves(x)):
+        return []
+    lengths = (mask != 0).cumsum(1).argmax(1) + 1
+    sizes = (1.5 * lengths.clamp(min=8).log2()).ceil()  # Each group is up to 1.6 times as long.
+    groups = [(sizes == size).nonzero()[:, 0] for size in sizes.unique()]
+    widths = [int(lengths[rows].max()) for rows in groups[:-1]]
+    return list(zip(groups, [*widths, mask.shape[1]], strict=True))
 
 
 def _masks(tensor: Tensor, ids: list[tuple[str, Tensor]]) -> bool:

@@ -34,7 +34,7 @@ def _add_panels(
     along = line.add(
         rows, (starts + widths * nodes).flatten(), (sign * widths * weights).flatten(), slopes
     )
-    return along.unflatten(0, (-1, steps)).sum(1)
+    return along.view(len(panels), steps, -1).sum(1)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -109,7 +109,7 @@ class IntegratedGradients(Contrastive):
 
 
 def _split(line: Line, panels: Tensor, ends: Tensor, pieces: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Cut panels into pieces and integrate those. Gives them, their ends' scores and their errors."""
+    """Cut panels into pieces and integrate them. Gives pieces, their ends' scores and errors."""
     parts = panels.unsqueeze(1).repeat(1, pieces, 1)
     parts[..., 2] /= pieces
     parts[..., 1] += parts[..., 2] * torch.arange(pieces, device=panels.device)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._inputs import Inputs
+from glasswork_attribution._inputs import Inputs, by_length
 
 T = TypeVar("T")
 
@@ -46,7 +46,24 @@ class Attributor(Targeted):
     inputs: Any = gw.setting(None, "The keys or positions of the inputs to explain, of several.")
 
     def explain(self, model: gw.Model, data: gw.Data) -> kit.Attribution:
-        """Explain one batch."""
+        """Explain one batch. Texts of very different lengths go separately, with less padding."""
+        per_row = not isinstance(getattr(self, "baseline", None), int | None)
+        groups = [] if per_row else by_length(model, data.x)
+        if len(groups) < 2:
+            return self._explain(model, data)
+        output = model.predict(data.x)
+        if data.x["attention_mask"].shape[1] in output.shape[1:]:  # It has an entry for each token.
+            return self._explain(model, data)
+        target = gw.Target.resolve(model, data, self.target, self.targets, output)
+        parts = []
+        for rows, width in groups:
+            some = data.take(rows)
+            some = some.replace(x=gw.tree.apply(lambda t, w=width: t[:, :w], some.x))  # type: ignore[misc]
+            method = attrs.evolve(self, target=target.take(rows), targets=None)
+            parts.append(method._explain(model, some))
+        return kit.Attribution.concat(parts).take(torch.cat([rows for rows, _ in groups]).argsort())
+
+    def _explain(self, model: gw.Model, data: gw.Data) -> kit.Attribution:
         problem = Problem.of(self, model, data)
         values, diagnostics = self.attribute(problem)
         return problem.result(values, diagnostics)

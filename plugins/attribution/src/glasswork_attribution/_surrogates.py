@@ -1,5 +1,7 @@
 """Shapley values and local linear models, from the scores of many coalitions."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -12,7 +14,15 @@ from glasswork_attribution import _designs
 from glasswork_attribution._designs import Design
 from glasswork_attribution._game import Coalitional, Game
 
-_MOST_PLAYERS = 4096
+_SMALL = 100_000
+_MOST_PLAYERS, _MOST_CELLS = 2048, 50_000_000
+
+
+def _design(make: Callable[..., Design], *arguments: float) -> Design:
+    return make(*arguments)
+
+
+_small_design = functools.lru_cache(maxsize=16)(_design)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -44,11 +54,16 @@ class _Regression(_Sampled):
             raise gw.SettingsError(
                 f"{players} features need samples={least} or more. Or join some with groups=."
             )
+        if min(samples, 2**players) * players > _MOST_CELLS:
+            raise gw.SettingsError(
+                f"{players} features allow samples={_MOST_CELLS // players:,} at most."
+            )
         return samples
 
     def _play(self, game: Game, make: Any, *options: float) -> tuple[Design, Tensor]:
         key = (make, game.players, self.coalitions(game.players), self.seed, *options)
-        design: Design = game.problem.model.remember(key, lambda: make(*key[1:]))
+        build = _small_design if key[1] * key[2] <= _SMALL else _design
+        design = game.problem.model.remember(key, lambda: build(make, *key[1:]))
         present = torch.from_numpy(design.present).to(game.owner.device)
         return design, game.play(present.__getitem__, len(present))
 

@@ -1,0 +1,27 @@
+"""Files of every released format open whole. These fixtures are never rewritten."""
+
+from pathlib import Path
+
+import torch
+from torch.testing import assert_close
+
+import glasswork as gw
+from tests import models
+
+SAVED = Path(__file__).parent / "saved"
+
+
+def test_format_1_results_hold_a_model_and_its_explanations():
+    results = gw.load(SAVED / "results-1.glass")
+    model, shapley = results["model"], results["shapley"]
+    frame = shapley.columns.decode(shapley.inputs)
+    assert frame["ward"].tolist() == ["a", "b", "a"]
+    assert_close(gw.explain("kernel_shap", model, frame).values, shapley.values)
+    assert shapley.provenance.fingerprint == model.fingerprint()
+    assert shapley.to_frame().index.tolist() == ["p", "q", "r"]
+    assert results["compare"].to_frame().index.tolist() == ["deeplift", "random"]
+
+
+def test_format_1_weights_go_into_a_base():
+    saved = gw.load(SAVED / "weights-1.glass", base=models.Recurrent())
+    assert_close(saved["model"].predict(torch.ones(1, 2, 3)), saved["output"])

@@ -1,0 +1,50 @@
+"""The demo and the tutorial's plugin."""
+
+import importlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import glasswork as gw
+from glasswork.testing import check_explainer
+from tests import pretrained
+
+EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+
+
+def demo(folder, **environment):
+    command = [sys.executable, EXAMPLES / "demo.py", folder / "demo.html"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
+    said = subprocess.check_output(command, env=environment, text=True)
+    page = (folder / "demo.html").read_text("utf-8")
+    assert "could not be shown" not in page
+    return said, page
+
+
+@pytest.mark.pretrained
+def test_demo(tmp_path):
+    for name in (pretrained.RESNET, pretrained.SENTIMENT):
+        pretrained.hugging_face(name)
+    said, page = demo(tmp_path)
+    assert "Cannot download" not in said
+    assert page.count("data:image/png") == 7
+
+
+def test_demo_without_a_network(tmp_path):
+    said, page = demo(tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert "Cannot download" in said
+    assert "mean radius" in page
+
+
+def test_the_tutorials_plugin_is_short_and_conforms(monkeypatch):
+    source = EXAMPLES / "glasswork-nudge" / "glasswork_nudge.py"
+    assert len(source.read_text("utf-8").splitlines()) < 40
+    monkeypatch.syspath_prepend(source.parent)
+    name = gw.register(importlib.import_module(source.stem))
+    try:
+        check_explainer("nudge")
+    finally:
+        gw.unregister(name)
