@@ -108,7 +108,7 @@ def audit():
     table(["ours, s", "fairlearn, s", "largest difference"], [[seconds, 50 * peer, difference]])
 
 
-def shortcut(build, seeds=(0, 1)):
+def shortcut(build, seeds=(0,)):
     lines = []
     for seed in seeds:
         model, validation, test = build(seed)

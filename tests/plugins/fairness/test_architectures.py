@@ -121,10 +121,11 @@ def test_a_shortcut_in_text_is_removed(method):
     assert set(fair.report.pruned) <= {"encoder.linear1", "pooler"}
 
 
-def test_each_token_has_an_influence_and_padding_none():
+def test_the_tokens_that_name_the_group_carry_the_gap():
     result = gw.explain("bias_influence", transformer(), texts(500, 0))
     assert result.features["input"][0] == "0"
     assert result.input_removal["input"][0] == 0
+    assert result.input_removal["input"][9:].sum() > -0.6 * result.proxy > 0
     assert list(result.units) == ["encoder.linear1", "pooler"]
 
 

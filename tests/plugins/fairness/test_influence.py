@@ -42,7 +42,8 @@ def test_the_attribute_is_the_feature_whose_removal_narrows_the_gap():
     result = gw.explain("bias_influence", classifier(), data.replace(x=frame))
     features = result.to_frame().query("kind == 'input'").set_index("unit").removal
     assert features.abs().idxmax() == "sex"
-    assert features["sex"] == pytest.approx(-result.proxy, abs=0.04)
+    assert features["sex"] > -0.9 * result.proxy > 0
+    assert result.diagnostics["explained_by_inputs"] == pytest.approx(result.proxy, abs=0.01)
 
 
 def test_categorical_columns_are_followed_through_the_encoder():
@@ -56,7 +57,7 @@ def test_categorical_columns_are_followed_through_the_encoder():
     result = gw.explain("bias_influence", model, data.replace(x=frame))
     assert result.features == {"input": ("age", "sex")}
     assert np.isnan(result.inputs["input"]).tolist() == [False, True]
-    assert result.input_removal["input"].sum() == pytest.approx(-result.proxy, rel=0.2)
+    assert result.input_removal["input"].sum() == pytest.approx(-result.proxy, rel=0.01)
     assert result.plot().axes
 
 

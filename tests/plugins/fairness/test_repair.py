@@ -265,6 +265,16 @@ def test_subjects_stay_on_one_side_and_met_means_within_tolerance(seed, count, m
     assert report.verdict != "met" or -0.2 <= report.after.gap.low <= report.after.gap.high <= 0.2
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_can_be_fine_tuned_but_not_pruned():
+    data = rows(3000)
+    traced = torch.jit.trace(classifier(), data.x)
+    assert abs(fresh(gw.edit("bias_finetuning", traced, data)).gap.value) < 0.05
+    assert_same(classifier().state_dict(), traced.state_dict())
+    with pytest.raises(gw.LayerError, match="TorchScript"):
+        gw.edit("bias_pruning", traced, data)
+
+
 def test_bad_requests_are_named():
     data = rows(200).replace(subject=np.arange(200))
     with pytest.raises(gw.LayerError, match="Did you mean 'second'"):

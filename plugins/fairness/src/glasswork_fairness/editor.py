@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 import attrs
 import numpy as np
 from torch import nn
+from torch.jit import ScriptModule
 
 import glasswork as gw
 from glasswork_fairness import rates as stats
@@ -75,8 +76,10 @@ class Debiaser(IntervalMethod, gw.Editor):
         """Return the repaired model, with the output `decision`."""
         flags = [(weight, weight.requires_grad) for weight in model.module.parameters()]
         for weight, _ in flags:
-            weight.requires_grad_(False)
-        view = model.isolated()
+            weight.detach_()
+        # A view of TorchScript is a copy, whose gradients would not reach these weights.
+        scripted = any(isinstance(part, ScriptModule) for part in model.module.modules())
+        view = model.replace(role="view") if scripted else model.isolated()
         cells = self.cells(view, data)
         fitting, held, rows = self._split(data, cells)
         network, layers = self.choose(view, fitting)

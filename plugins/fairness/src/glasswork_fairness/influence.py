@@ -33,7 +33,8 @@ class Influences(gw.Explanation):
         units: For each layer, Eq. 7.5 for each of its units.
         unit_removal: For each layer, how the proxy changes if a unit is pruned, to first order.
         inputs: For each input, Eq. 7.5 for each feature. A sole input is called `"input"`.
-        input_removal: The same change, if a feature is set to its mean or a token is blanked.
+        input_removal: Each feature's part of the change when all are set to their means, or
+            tokens blanked, by integrated gradients. The parts add up to about minus the proxy.
         features: For an input that is a table or a text, the names of its columns or tokens.
     """
 
@@ -90,6 +91,9 @@ class BiasInfluence(GroupMethod, gw.Explainer):
 
     layer: Any = gw.setting("all", LAYER + "'all' is every hidden layer that can be pruned.")
     units: Granularity = gw.setting("channels", GRANULARITY)
+    steps: int = gw.setting(
+        4, "Passes for the inputs' integrated gradients.", at_least=1, at_most=256
+    )
     threshold: float | None = gw.setting(
         None, THRESHOLD + " It only picks the two groups that differ most.", above=0, below=1
     )
@@ -103,19 +107,29 @@ class BiasInfluence(GroupMethod, gw.Explainer):
         network = Network.of(model, data, self.units)
         sites, inputs = network.prunable(self.layer or "all"), Inputs(network, data)
         counted = data if data.size is None else data.take(weights[coded] != 0)
-        total = torch.zeros(2 * sum(site.size for site in sites) + 1, device=model.device)
-        total = total.to(torch.promote_types(model.dtype, torch.float32))
-        with gw.progress(self.name, counted.size) as advance:
-            for batch in model.batches(counted):
-                own = np.append(weights, 0)[cells.encode(batch)]
-                if own.any():
-                    x = gw.tree.take(batch.x, np.flatnonzero(own).tolist())
-                    total += _sums(model, cells, sites, inputs, x, total.new_tensor(own[own != 0]))
-                advance(len(batch))
-        sums, rows = total.cpu().double().numpy(), int((coded >= 0).sum())
+        wide = torch.promote_types(model.dtype, torch.float32)
+
+        def one_round(watched: list[Site]) -> Floats:
+            total = torch.zeros(
+                1 + 2 * sum(s.size for s in watched), dtype=wide, device=model.device
+            )
+            with gw.progress(self.name, counted.size) as advance:
+                for batch in model.batches(counted):
+                    if (own := np.append(weights, 0)[cells.encode(batch)]).any():
+                        x = gw.tree.take(batch.x, np.flatnonzero(own).tolist())
+                        own = total.new_tensor(own[own != 0])
+                        total += _sums(model, cells, watched, inputs, x, own)
+                    advance(len(batch))
+            return total.cpu().double().numpy()
+
+        sums, rows = one_round(sites), int((coded >= 0).sum())
         if not np.isfinite(sums).all():
             Decided.by(model, data, cells, 0.0)  # Names the rows, if their outputs are to blame.
             raise gw.ModelError("The model's gradients are not finite on these rows.")
+        nodes, shares = np.polynomial.legendre.leggauss(self.steps)
+        for node, share in zip(nodes, shares, strict=True) if inputs.found else ():
+            inputs.point = float(node + 1) / 2, float(share) / 2
+            one_round([])
         parts = np.split(sums[1:], np.cumsum([site.size for site in sites] * 2)[:-1])
         by_inputs, input_removal, features = inputs.results(rows)
         if not (sites or by_inputs):
@@ -132,7 +146,11 @@ class BiasInfluence(GroupMethod, gw.Explainer):
             inputs=by_inputs,
             input_removal=input_removal,
             features=features,
-            diagnostics={"rate": stats.RATES[rate], "rows": rows},
+            diagnostics={
+                "rate": stats.RATES[rate],
+                "rows": rows,
+                "explained_by_inputs": -sum(float(own.sum()) for own in input_removal.values()),
+            },
         )
 
     def _proxy(

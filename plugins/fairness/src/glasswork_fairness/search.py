@@ -1,6 +1,5 @@
 """Judging the candidates of a repair, on the rows that the search may see."""
 
-from statistics import NormalDist
 from typing import Any
 
 import attrs
@@ -103,10 +102,12 @@ class Goal:
 
     def aim(self, errors: Floats) -> float:
         """Leave room for the search's own error and for the held-out interval."""
+        from scipy.special import ndtri
+
         if self.margin is not None:
             return max(self.tolerance - self.margin, 0.0)
         error = float(np.sqrt(np.sort(errors**2)[:, :2].sum(1).max()))  # Of the two largest groups.
-        reach = NormalDist().inv_cdf((1 + self.confidence) / 2) / float(np.sqrt(self.held_out))
+        reach = float(ndtri((1 + self.confidence) / 2) / np.sqrt(self.held_out))
         return max(self.tolerance - error * (1 + reach), _LEAST_AIM * self.tolerance)
 
     def least_accuracy(self, original: float) -> float:
