@@ -25,6 +25,10 @@ def _as_rows(x: Any) -> Any:
     return x
 
 
+def _as_ids(ids: Any) -> Any:
+    return None if ids is None else np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)
+
+
 @attrs.frozen(eq=False, repr=False, slots=False)
 class Data:
     """Inputs, with whatever is known about each row. Fields are kept as given, aligned by position.
@@ -51,7 +55,7 @@ class Data:
     time: Any = attrs.field(default=None, kw_only=True)
     event: Any = attrs.field(default=None, kw_only=True)
     subject: Any = attrs.field(default=None, kw_only=True)
-    ids: Any = attrs.field(default=None, kw_only=True)
+    ids: Any = attrs.field(default=None, kw_only=True, converter=_as_ids)
     fields: Sequence[str | None] | None = attrs.field(default=None, kw_only=True)
     validation: "Data | None" = attrs.field(default=None, kw_only=True)
     _window: tuple[int, int | None] | None = attrs.field(default=None, kw_only=True)

@@ -43,7 +43,7 @@ def view(module: nn.Module, *, gradients: bool = False) -> nn.Module:
 
     Gradients reach the original parameters only if `gradients` is set.
     """
-    copier = _Copier(_same if gradients else Tensor.detach, Tensor.clone)
+    copier = _Copier(_same if gradients else _shared, Tensor.clone)
     copied = copier.run(module)
     for twin in copier.twins:
         state = vars(twin)
@@ -76,7 +76,12 @@ _SPECIAL = (
 
 
 def _same(tensor: Tensor) -> Tensor:
-    return tensor
+    """Keep a tensor, unless it was made in inference mode, which autograd refuses."""
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
+def _shared(tensor: Tensor) -> Tensor:
+    return _same(tensor).detach()
 
 
 class _Copier:

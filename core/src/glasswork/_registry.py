@@ -174,7 +174,9 @@ def configure(method: str | M | type[M], base: type[M], settings: Mapping[str, A
     """Make a method from a name, a class or an instance, with these settings."""
     cls = registry().find(method, base) if isinstance(method, str) else method
     if not (isinstance(cls, base) or (isinstance(cls, type) and issubclass(cls, base))):
-        raise SettingsError(f"Expected the name of a method or a gw.{base.__name__}, got {cls!r}.")
+        raise SettingsError(
+            f"The method comes first, as a name or a gw.{base.__name__}, not {type(cls).__name__}."
+        )
     fields = {f.alias: f for f in attrs.fields(cls if isinstance(cls, type) else type(cls))}
     for key in settings:
         if key not in fields:

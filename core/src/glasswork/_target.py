@@ -68,8 +68,9 @@ class Target:
             spec = model.spec
         scores = _per_class(spec, output)
         rows, shape = len(scores), tuple(scores.shape[1:])
-        if spec.classes and len(spec.classes) != shape[-1]:
-            raise SettingsError(f"classes has {len(spec.classes)} names for {shape[-1]} classes.")
+        classes = shape[0 if len(shape) > 2 else -1]  # A segmentation has its classes first.
+        if spec.classes and len(spec.classes) != classes:
+            raise SettingsError(f"classes has {len(spec.classes)} names for {classes} classes.")
         if target is None and targets is None and spec.kind == "embedding":
             return cls.weighted(output, "embedding")
         if isinstance(target, Model):
@@ -85,7 +86,7 @@ class Target:
         def place(one: Any, offset: Any) -> Any:
             if isinstance(one, tuple):
                 return _flat(one, shape, spec) + 0 * offset
-            return _flat((one,), shape[-1:], spec) + offset
+            return _flat((one,), shape if len(shape) > 2 else shape[-1:], spec) + offset
 
         if targets is not None:
             if isinstance(targets, str) and targets == "all":
@@ -136,10 +137,11 @@ class Target:
 
         @functools.cache
         def label(flat: int) -> str:
-            position, number = divmod(flat, self.shape[-1])
+            position = [int(i) for i in np.unravel_index(flat, self.shape)]
+            number = position.pop(0 if len(self.shape) > 2 else -1)
             word = "output" if self.spec.kind in ("values", "embedding") else "class"
             name = self.spec.classes[number] if self.spec.classes else f"{word} {number}"
-            return f"{name} at {position}" if len(self.shape) > 1 else name
+            return f"{name} at {listing(position)}" if position else name
 
         return [[label(flat) for flat in row] for row in self.index.tolist()]
 

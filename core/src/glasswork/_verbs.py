@@ -42,9 +42,9 @@ class InProcess:
 
 def explain(
     method: str | Explainer | type[Explainer],
+    /,
     model: Any,
     data: Any,
-    /,
     *,
     executor: Executor | None = None,
     **settings: Any,
@@ -79,9 +79,9 @@ def explain(
 
 def edit(
     method: str | Editor | type[Editor],
+    /,
     model: Any,
     data: Any,
-    /,
     *,
     validation: Any = None,
     executor: Executor | None = None,
@@ -105,8 +105,8 @@ def edit(
 
 def fit(
     method: str | Family | type[Family],
-    data: Any,
     /,
+    data: Any,
     *,
     validation: Any = None,
     device: str | torch.device | None = None,

@@ -267,3 +267,31 @@ def test_cuda_matches_the_cpu(name):
         found = values(name, gw.wrap(module, device="cuda"), x, target=0)
         assert (found - expected).norm() < 0.05 * expected.norm()
     assert torch.backends.cudnn.enabled == enabled
+
+
+@pytest.mark.parametrize("time_first", [False, True])
+def test_grad_cam_finds_a_beat_in_a_signal(time_first):
+    layers = nn.Conv1d(3, 4, 5, 5, bias=False), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten()
+    nn.init.ones_(layers[0].weight)
+    module = models.Calls(nn.Sequential(*layers), lambda net, x: net(x.mT if time_first else x))
+    x = torch.zeros(1, 3, 100)
+    x[..., 60:65] = 1
+    result = gw.explain("grad_cam", module, x.mT if time_first else x, target=0)
+    assert result.values.sum(result.dims.index("feature")).argmax() == 62
+    assert result.plot().axes[0].get_xlabel() == "time"
+
+
+def test_one_pixel_of_a_segmentation():
+    model, x = gw.wrap(nn.Conv2d(3, 2, 1), classes=["skin", "mole"]), torch.randn(1, 3, 5, 5)
+    result = gw.explain("saliency", model, x, target=("mole", 2, 3))
+    assert result.labels == [["mole at 2, 3"]]
+    assert result.values[0, 0].nonzero().tolist() == [[2, 3]]
+    with pytest.raises(gw.SettingsError, match="does not index"):
+        gw.explain("saliency", model, x, target="mole")
+
+
+def test_weights_made_in_inference_mode():
+    x = torch.randn(1, 3, 4, 4)
+    with torch.inference_mode():
+        module = models.Residual()
+    assert_close(values("deeplift", module, x), values("deeplift", models.Residual(), x))

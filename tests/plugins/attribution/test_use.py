@@ -169,3 +169,11 @@ def test_a_tuple_of_inputs_is_joined_across_batches():
     parts = (x[:, :1], x[:, 1:])
     found = gw.explain("deeplift", lambda a, b: net(torch.cat([a, b], 1)), parts, target=0).values
     assert_close(torch.cat(found, 1), net.weight[0] * x)
+
+
+def test_baselines_by_column_and_ids_of_any_form():
+    ids = pd.Series(list("wxyz"), index=PATIENTS.index)
+    data, baseline = gw.Data(PATIENTS, ids=ids), PATIENTS.loc["q"]
+    for form in (baseline, baseline.to_dict(), PATIENTS.loc[["q"]]):
+        frame = gw.explain("lime", model=table_model(), data=data, baseline=form).to_frame()
+        assert (frame.abs().sum(axis=1) < 1e-6).to_dict() == {name: name == "x" for name in "wxyz"}

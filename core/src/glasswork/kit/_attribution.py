@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import attrs
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import glasswork as gw
 
@@ -25,9 +25,14 @@ _AXES = {
 }
 
 
-def axes_of(values: Tensor) -> tuple[str, ...]:
-    """Name the axes of one row of an input, by its shape."""
+def axes_of(values: Tensor, model: gw.Model | None = None) -> tuple[str, ...]:
+    """Name the axes of one row of an input, by its shape and the model's first layer."""
     shape = values.shape[1:]
+    if len(shape) == 2 and model is not None:
+        weighted = (nn.Conv1d, nn.Conv2d, nn.Linear, nn.RNNBase)
+        first = next((m for m in model.module.modules() if isinstance(m, weighted)), None)
+        if isinstance(first, nn.Conv1d) and first.in_channels == shape[0]:
+            return ("feature", "time")
     if len(shape) == 3 and shape[-1] in (1, 3, 4) and shape[0] > 4:
         return ("height", "width", "channel")
     return _AXES.get(len(shape), tuple(f"axis_{i}" for i in range(len(shape))))
@@ -80,7 +85,9 @@ class Attribution(gw.Explanation):
         first = gw.tree.leaves(values)[0]
         shown = gw.tree.leaves(inputs)[0]
         text = not shown.is_floating_point() and first.shape[-1:] == shown.shape[1:]
-        axes = axes or (("token",) if text else axes_of(first[:, 0] if target.several else first))
+        axes = axes or (
+            ("token",) if text else axes_of(first[:, 0] if target.several else first, model)
+        )
         finite = torch.stack([_by_row(v.isfinite()).all(1) for v in gw.tree.leaves(values)]).all(0)
         if not finite.all():
             raise gw.DataError(

@@ -138,6 +138,8 @@ def _image(ax: Axes, panel: _Panel, axes: tuple[str, ...]) -> None:
 
 def _heatmap(ax: Axes, panel: _Panel, axes: tuple[str, ...], columns: gw.Columns | None) -> None:
     scores = panel.scores.reshape(-1, panel.scores.shape[-1]).T
+    if axes[-1] == "time":
+        scores, axes = scores.T, axes[::-1]
     picture = ax.imshow(
         scores, cmap=_COLOURS, norm=_scale(scores), aspect="auto", interpolation="nearest"
     )

@@ -38,7 +38,7 @@ class GradCAM(Targeted):
         image = max(source.tensors, key=lambda tensor: tensor.ndim)
         if image.ndim < 3 or source.discrete:
             raise gw.DataError(f"grad_cam needs images or signals, but x is {tuple(image.shape)}.")
-        last = kit.axes_of(image)[-1] == "channel"
+        last = kit.axes_of(image, model)[-1] in ("channel", "feature")
         size = image.shape[1:-1] if last else image.shape[2:]
         layer, layout = model.remember(
             ("feature map", self.layer, self.layout, size), lambda: self._choose(source, size)
@@ -114,7 +114,7 @@ def _candidates(
         shape, options = call.shape[1:], list[gw.Layout]()
         if _fits(shape[1:], size):
             options.append("channels_first")
-        if _fits(shape[:-1], size):
+        if _fits(shape[:-1], size) and shape[-1] > 1:
             options.append("channels_last")
         elif len(shape) == 2 < len(size) + 1 and _grid(shape[0], size):
             options.append("tokens")
@@ -124,7 +124,7 @@ def _candidates(
             known[shape] = "tokens" if "tokens" in options else "channels_last"
         elif options == ["tokens"] and issubclass(call.type, _CHANNELS_LAST):
             known[shape] = "tokens"
-        sure = len(options) == 1 and options != ["tokens"]
+        sure = len(options) == 1 < len(size) and options != ["tokens"]
         if (
             call.shape[0] == 1
             and options

@@ -134,7 +134,7 @@ def _owners(problem: Problem, groups: Any) -> Tensor:
     if groups is None:
         labels, start = [], 0
         for tensor in tensors:
-            labels.append(start + _default_groups(tensor, problem.source.discrete))
+            labels.append(start + _default_groups(tensor, problem))
             start += tensor.shape[1:].numel()
         return flatten(labels, 0)
     if isinstance(groups, dict) and columns and len(tensors) == 1:
@@ -160,15 +160,15 @@ def _owners(problem: Problem, groups: Any) -> Tensor:
     return flatten(labels, 0)
 
 
-def _default_groups(tensor: Tensor, text: bool) -> Tensor:
+def _default_groups(tensor: Tensor, problem: Problem) -> Tensor:
     """Group tokens' vectors, cells of a grid over an image, or stretches of a long series."""
-    shape, axes = tensor.shape[1:], kit.axes_of(tensor)
-    if text:
+    shape, axes = tensor.shape[1:], kit.axes_of(tensor, problem.model)
+    if problem.source.discrete:
         cells = [size if axis == 0 or len(shape) == 1 else 1 for axis, size in enumerate(shape)]
     elif "channel" in axes:
         cells = [1 if axis == "channel" else _GRID for axis in axes]
     elif len(shape) == 2 and math.prod(shape) > _MOST_SINGLE:
-        cells = [shape[0], _SEGMENTS] if shape[1] > 4 * shape[0] else [_SEGMENTS, shape[1]]
+        cells = [_SEGMENTS if axis == "time" else n for axis, n in zip(axes, shape, strict=True)]
     else:
         cells = list(shape)
     labels = torch.zeros((), dtype=torch.long, device=tensor.device)

@@ -122,6 +122,12 @@ class Inputs:
             token = next(int(t) for t in (given, hint, self._pad_id()) if t is not None)
             return [torch.where(self.padding() | torch.isin(ids, special), ids, token).unsqueeze(1)]
         given = next(value for value in (given, hint, 0) if value is not None)
+        if isinstance(given, Mapping) and self.model.columns and isinstance(self.x, Tensor):
+            import pandas as pd
+
+            given = pd.DataFrame([given])
+        if isinstance(given, str) and self.model.reader is None:
+            raise gw.SettingsError(f"baseline= takes a number or rows of input, not {given!r}.")
         if not isinstance(given, Mapping | tuple):
             if len(self.slots) > 1 and not isinstance(given, numbers.Real):
                 raise gw.SettingsError(f"baseline= must be a number, or a dict for {self.keys}.")

@@ -54,7 +54,7 @@ class Occlusion(Contrastive):
         """Slide the window over each input."""
         values, size, start = problem.zeros(), problem.points.shape[1], 0
         for tensor in problem.space.tensors:
-            covers = self._covers(tensor)
+            covers = self._covers(tensor, problem.model)
             counts, span = [len(cover) for cover in covers], tensor.shape[1:].numel()
             if math.prod(counts) > _MOST_WINDOWS:
                 raise gw.SettingsError(
@@ -80,9 +80,9 @@ class Occlusion(Contrastive):
             values *= (problem.points != problem.baseline[:, 0]).unsqueeze(1)
         return values, {}
 
-    def _covers(self, tensor: Tensor) -> list[Tensor]:
+    def _covers(self, tensor: Tensor, model: gw.Model) -> list[Tensor]:
         """Give, for each axis, a (positions, size) mask of what the window covers."""
-        shape, axes = tensor.shape[1:], kit.axes_of(tensor)
+        shape, axes = tensor.shape[1:], kit.axes_of(tensor, model)
         usual = {"time": 10, "height": 7, "width": 7, "depth": 7, "channel": 1}
         window = [math.ceil(n / usual.get(axis, n)) for axis, n in zip(axes, shape, strict=True)]
         window = _sizes(self.window, window, axes, "window")
