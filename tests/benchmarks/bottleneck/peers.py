@@ -78,11 +78,13 @@ class _Branch(nn.Module):
         return self.head(self.encode(views.flatten(0, 1)).unflatten(0, views.shape[:2]).mean(1))
 
 
-def published(train):
+def published(train, share=1.0, cached=False):
     """Follow Algorithm 2 with the published settings, and give a function to the target's logits.
 
     As published, each step runs both branches and takes a loss for each concept. In its favour,
     the data are sliced tensors, and the classes are balanced so that no weights are built.
+    `share` runs that part of each phase's steps. `cached` computes frozen outputs once, which gives
+    the same model sooner.
     """
     x, c, y = train.x["views"], *(torch.as_tensor(t).float() for t in (train.concepts, train.y))
     count = c.shape[1]
@@ -92,26 +94,27 @@ def published(train):
     adversary = nn.Sequential(*widths, nn.Linear(8, count))
     everything = nn.ModuleList([concept, side, head, adversary])
 
-    def forward(views):
-        logits, z = concept(views), side(views).tanh()
-        return logits, z, head(torch.cat([logits.sigmoid(), z], 1))[:, 0]
+    def predict(logits, z):
+        return head(torch.cat([logits.sigmoid(), z.tanh()], 1))[:, 0]
 
     def phase(parts, epochs, objective):
         everything.requires_grad_(False).eval()
         parts = nn.ModuleList(parts).requires_grad_(True).train()
         optimizer = torch.optim.Adam(parts.parameters(), 1e-3)
-        for _ in range(epochs):
-            for rows in torch.randperm(len(x))[: len(x) // 64 * 64].view(-1, 64):
-                logits, z, target = forward(x[rows])
-                guess, soft = adversary(z), logits.detach().sigmoid()
-                losses = (
-                    sum(bce(logits[:, k], c[rows, k]) for k in range(count)),
-                    bce(target, y[rows]),
-                    sum(bce(guess[:, k], soft[:, k]) for k in range(count)),
-                )
-                optimizer.zero_grad()
-                objective(*losses).backward()
-                optimizer.step()
+        kept = {b: b(x) for b in (concept, side) if cached and not b.training}
+        orders = [torch.randperm(len(x))[: len(x) // 64 * 64] for _ in range(epochs)]
+        batches = torch.cat(orders).view(-1, 64)
+        for rows in batches[: round(share * len(batches))]:
+            logits, z = (kept[b][rows] if b in kept else b(x[rows]) for b in (concept, side))
+            guess, soft = adversary(z.tanh()), logits.detach().sigmoid()
+            losses = (
+                sum(bce(logits[:, k], c[rows, k]) for k in range(count)),
+                bce(predict(logits, z), y[rows]),
+                sum(bce(guess[:, k], soft[:, k]) for k in range(count)),
+            )
+            optimizer.zero_grad()
+            objective(*losses).backward()
+            optimizer.step()
 
     phase([concept], 100, lambda concepts, target, guess: concepts)
     for _ in range(7):
@@ -121,4 +124,4 @@ def published(train):
         layer.reset_parameters()
     phase([head], 50, lambda concepts, target, guess: target)
     everything.eval()
-    return torch.no_grad()(lambda views: forward(views)[2])
+    return torch.no_grad()(lambda views: predict(concept(views), side(views)))

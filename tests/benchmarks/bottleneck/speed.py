@@ -31,6 +31,7 @@ def _peer(**settings):
 
 FITS = {
     "Glasswork": _ours,
+    "Glasswork, quick": functools.partial(_ours, hidden=128, patience=1, learning_rate=5e-3),
     # The peer's settings are the best of a search on other seeds.
     "pytorch-concepts, most accurate": _peer(rate=1e-3, decay=1.0),
     "pytorch-concepts, fastest": _peer(rate=3e-3, decay=1.0),
@@ -58,12 +59,17 @@ def semi_supervised():
     train, test = halves(0, concepts=5)
     ours, model = timed(lambda: gw.fit("concept_bottleneck", train, side=8))
     with kit.seeded(0):
-        theirs, predict = _once(lambda: peers.published(train))
+        theirs = _once(lambda: peers.published(train, share=0.02))[0] / 0.02
+        print(
+            f"{ours:.3g} s against {theirs:.3g} s, extrapolated from 2% of the steps\n", flush=True
+        )
+        shortened, predict = _once(lambda: peers.published(train, cached=True))
     table(
         ["Fit", "Target AUROC", "Seconds"],
         [
             ["Glasswork, `side=8`", auroc(model.predict(test.x), test.y), ours],
             ["Published procedure", auroc(predict(test.x["views"]), test.y), theirs],
+            ["The same, frozen outputs computed once", "", shortened],
         ],
     )
 

@@ -57,6 +57,7 @@ MODELS = {
     "MVCBM, 5 concepts": (5, "views", {}),
     "SSMVCBM, 5 concepts": (5, "views", {"side": 8}),
     "SSMVCBM, `independence=0`": (5, "views", {"side": 8, "independence": 0}),
+    "SSMVCBM, `independence=0.5`": (5, "views", {"side": 8, "independence": 0.5}),
     "Black box, the same network": (30, "views", {"training": "joint", "concept_weight": 1e-9}),
 }
 
