@@ -14,7 +14,7 @@ from glasswork_gvar import linear_var, lorenz96, lotka_volterra, score, var_test
 from tests.benchmarks.gvar import published
 from tests.benchmarks.timing import machine, table, timed
 
-SEEDS = range(5)  # The defaults were settled on seeds from 100.
+SEEDS = range(10, 15)  # The defaults were settled on other seeds.
 SCORES = ("auroc", "balanced_accuracy", "false_positive_rate", "positive_signs", "negative_signs")
 
 
@@ -113,7 +113,7 @@ def independent():
 
 def speed():
     """Run the published fit in full once. Its backward fit is the same work, so counts double."""
-    truth = lorenz96(seed=0)
+    truth = lorenz96(seed=SEEDS[0])
     series, pairs = truth.series, ~np.eye(20, dtype=bool)
     published.fit(series, epochs=1)
     theirs, strength = timed(lambda: published.fit(series), 1, warm=False)
@@ -133,7 +133,7 @@ def speed():
 
 
 def scale():
-    truth = lorenz96(200, 2000, seed=0)
+    truth = lorenz96(200, 2000, seed=SEEDS[0])
     seconds, found = timed(lambda: default(truth.series), 1, warm=False)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # Linux counts kilobytes.
     scores = score(found, truth)

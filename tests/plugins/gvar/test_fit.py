@@ -1,5 +1,4 @@
 import copy
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,6 @@ from tests.plugins.gvar.cases import windows_of
 
 EDGES = {("dose", "level"), ("level", "pain")}
 FIXED = {"lags": 3, "sparsity": 1.0, "smoothness": 0.0}
-SAVED = Path(__file__).parent / "saved"
 
 
 def test_the_search_finds_the_lags(model):

@@ -121,6 +121,13 @@ def test_a_weak_shortcut_is_kept_in_a_noisy_series_and_dropped_in_a_flow():
     assert np.argwhere(threshold.relayed(*arguments, np.full(3, 0.1))).tolist() == [[0, 2]]
 
 
+def test_a_narrow_pass_needs_firm_edges_of_like_strength():
+    q_values = np.array([[1, 0.001, 0.03], [0.03, 1, 0.2], [1, 1, 1]])
+    strength = np.array([[0, 0.4, 0.3], [0.1, 0, 0.4], [0, 0, 0]])
+    assert np.argwhere(threshold.confirmed(q_values, strength, 0.05)).tolist() == [[0, 1], [0, 2]]
+    assert not threshold.confirmed(q_values.clip(0.03), strength, 0.05).any()
+
+
 class Attending(nn.Module):
     def __init__(self, variables):
         super().__init__()

@@ -28,7 +28,7 @@ class Granger(gw.Explainer):
         "test", "How edges are chosen: by tests, by Algorithm 1, or from a strength up.", at_least=0
     )
     confidence: float = gw.setting(
-        0.99, "One minus the false discovery rate of the tests.", at_least=0.5, below=1
+        0.95, "One minus the highest false discovery rate of the tests.", at_least=0.5, below=1
     )
     backward: Any = gw.setting(
         None, "For forward_backward: your forecaster, trained on the reversed series."

@@ -31,7 +31,8 @@ def of_forecaster(settings: Granger, model: gw.Model, data: gw.Data) -> GrangerG
     evidence, strength = confirm(series, found.size, settings.seed), found.size.max(0)
     p_values = (lag_factors(lags)[:, None, None] * evidence.p_values).min(0)
     q_values = threshold.adjusted(p_values, _testable(series))
-    confirmed, noise = q_values <= 1 - settings.confidence, evidence.residuals.std(0)
+    confirmed = threshold.confirmed(q_values, strength, 1 - settings.confidence)
+    noise = evidence.residuals.std(0)
     edges = confirmed & (strength > _UNUSED * noise)
     pairs = ~np.eye(len(edges), dtype=bool)
     notes: dict[str, Any] = {
@@ -130,7 +131,8 @@ def _result(
             stability=float(evidence.stability[pair]),
             q_value=float(q_values[pair]),
         )
-    correlation, linked = threshold.same_step(evidence.residuals, 1 - settings.confidence)
+    level = threshold.FIRM * (1 - settings.confidence)
+    correlation, linked = threshold.same_step(evidence.residuals, level)
     together: nx.Graph[str] = nx.Graph()
     together.add_nodes_from(names)
     for one, other in np.argwhere(np.triu(linked)):

@@ -114,7 +114,7 @@ def thinned(rows: Rows, most: int) -> Rows:
 
 def read(data: Any, columns: gw.Columns | None = None) -> Series:
     """Read one table or several. Where a model has `columns`, those are picked by name."""
-    data = gw.Data.of(data)
+    data = _flattened(gw.Data.of(data))
     tables, labels, labelled = _tables(data)
     frame = pd.concat(tables) if len(tables) > 1 else tables[0]
     if not data.has("subject") or len(tables) > 1:
@@ -167,8 +167,6 @@ def _tables(data: gw.Data) -> "tuple[list[pd.DataFrame], pd.Index[Any], bool]":
         x, labels = (pd.DataFrame(dict(x)), None) if columns else (list(x.values()), list(x))
     several = np.ndim(x[0]) > 1 if isinstance(x, list | tuple) else x.ndim > 2
     runs = list(x) if several else [x]
-    if several and data.y is not None:
-        runs = _continued(x, data.y)
     tables = [_table(run, number if several else None) for number, run in enumerate(runs)]
     for number, table in enumerate(tables):
         if table.columns is not tables[0].columns and (
@@ -179,15 +177,26 @@ def _tables(data: gw.Data) -> "tuple[list[pd.DataFrame], pd.Index[Any], bool]":
     return tables, pd.Index(labels or range(len(tables))), labelled
 
 
-def _continued(x: Any, y: Any) -> list[Any]:
-    """Turn ready-made windows and the step after each into short runs."""
-    try:
-        x, y = (np.asarray(torch.as_tensor(part, device="cpu").detach()) for part in (x, y))
-        return list(np.concatenate([x, y.reshape(len(x), 1, x.shape[2])], 1))
-    except (TypeError, ValueError) as error:
-        raise gw.DataError(
-            "Beside windows (N, lags, variables), y must be their next steps, (N, variables)."
-        ) from error
+def _flattened(data: gw.Data) -> gw.Data:
+    """Turn (runs, steps, variables) into one long table. A `y` is the step after each run."""
+    if getattr(data.x, "ndim", 0) != 3:
+        return data
+    x = _plain(data.x)
+    if data.y is not None:
+        y = np.asarray(_plain(data.y))
+        if y.size != len(x) * x.shape[2]:
+            raise gw.DataError(
+                f"Beside windows {x.shape}, y must be their next steps, {(len(x), x.shape[2])}."
+            )
+        x = np.concatenate([x, y.reshape(len(x), 1, -1)], 1)
+    runs, steps, variables = x.shape
+    return gw.Data(x.reshape(runs * steps, variables), subject=np.arange(runs).repeat(steps))
+
+
+def _plain(values: Any) -> Any:
+    if isinstance(values, torch.Tensor):
+        return values.detach().cpu().double().numpy()
+    return np.ma.filled(values.astype(float), np.nan) if np.ma.isMaskedArray(values) else values
 
 
 @functools.lru_cache(maxsize=4)
@@ -197,12 +206,8 @@ def _positions(count: int) -> "pd.Index[str]":
 
 def _table(run: Any, number: int | None) -> pd.DataFrame:
     where = "The series" if number is None else f"Run {number}"
-    if isinstance(run, torch.Tensor):
-        run = run.detach().cpu().double().numpy()
-    if np.ma.isMaskedArray(run):
-        run = np.ma.filled(run.astype(float), np.nan)
     try:
-        table = pd.DataFrame(run)
+        table = pd.DataFrame(_plain(run))
     except ValueError as error:
         raise gw.DataError(f"{where} must be a table of (steps, variables): {error}") from error
     if table.shape[1] > MOST_VARIABLES:

@@ -8,6 +8,7 @@ from glasswork_gvar.series import Array
 
 Mask = NDArray[np.bool_]
 
+FIRM = 0.2  # Of the false discovery rate.
 _FLOW_SLOPE, _FLOW_NOISE = 0.5, 0.3
 _NEGLIGIBLE = 0.05  # Of the strongest pair.
 
@@ -19,6 +20,15 @@ def adjusted(p_values: Array, tested: Mask) -> Array:
         if family.any():
             q_values[family] = stats.false_discovery_control(np.minimum(p_values[family], 1))
     return q_values
+
+
+def confirmed(q_values: Array, strength: Array, level: float) -> Mask:
+    """Accept pairs that pass the tests firmly, or narrowly but about as strong as the firm ones."""
+    firm = q_values <= FIRM * level
+    peers = strength[firm & ~np.eye(len(firm), dtype=bool)]
+    if not len(peers):
+        return firm
+    return np.asarray(firm | ((q_values <= level) & (strength >= np.median(peers) / 2)))
 
 
 def relayed(edges: Mask, strength: Array, persistence: Array, noise: Array) -> Mask:
