@@ -15,27 +15,22 @@ Convert = Callable[[Tensor], Tensor]
 _BLANK = vars(nn.Module())
 BOOKKEEPING = frozenset(_BLANK)
 _HOOKS = tuple(name for name, value in _BLANK.items() if isinstance(value, OrderedDict))
+_PASS_HOOKS = tuple(name for name in _HOOKS if "state_dict" not in name)
 _SIMPLE = {int, float, bool, str, type(None)}
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def bare(module: nn.Module) -> nn.Module:
     """Take off the `torch.compile`, DataParallel and DDP wrappers around a module."""
-    while True:
-        inner = module.module if isinstance(module, _PARALLEL) else None
-        inner = vars(module)["_modules"].get("_orig_mod") if _is_compiled(module) else inner
-        if inner is None:
-            return module
-        module = inner
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return type(module).__name__ == "OptimizedModule"
+    if isinstance(module, _PARALLEL):
+        return bare(module.module)
+    compiled = type(module).__name__ == "OptimizedModule"
+    return bare(module.get_submodule("_orig_mod")) if compiled else module
 
 
 def duplicate(module: nn.Module, convert: Convert) -> nn.Module:
     """Copy a module's structure and hooks, with `convert` applied to each use of each tensor."""
-    return _Copier(convert, convert).run(module)
+    return _Copier(convert, convert, _HOOKS).run(module)
 
 
 def view(module: nn.Module, *, gradients: bool = False) -> nn.Module:
@@ -43,7 +38,7 @@ def view(module: nn.Module, *, gradients: bool = False) -> nn.Module:
 
     Gradients reach the original parameters only if `gradients` is set.
     """
-    copier = _Copier(_same if gradients else _shared, Tensor.clone)
+    copier = _Copier(_same if gradients else _shared, Tensor.clone, _PASS_HOOKS)
     copied = copier.run(module)
     for twin in copier.twins:
         state = vars(twin)
@@ -87,8 +82,8 @@ def _shared(tensor: Tensor) -> Tensor:
 class _Copier:
     """Copies the modules first, then points their attributes and hooks at the copies."""
 
-    def __init__(self, parameter: Convert, buffer: Convert) -> None:
-        self.parameter, self.buffer = parameter, buffer
+    def __init__(self, parameter: Convert, buffer: Convert, hooks: tuple[str, ...]) -> None:
+        self.parameter, self.buffer, self.hooks = parameter, buffer, hooks
         self.copies: dict[int, Any] = {}
         self.twins: list[nn.Module] = []
 
@@ -98,16 +93,15 @@ class _Copier:
             if isinstance(twin, torch.jit.ScriptModule):
                 continue
             state = vars(twin)
-            for name in _HOOKS:
+            for name in self.hooks:
                 hooks = state.get(name)
                 state[name] = OrderedDict(self._point(hooks)) if hooks else OrderedDict()
             if isinstance(twin, nn.RNNBase):
                 state["_flat_weights"] = [getattr(twin, n, None) for n in twin._flat_weights_names]
                 state["_flat_weight_refs"] = [None] * len(twin._flat_weights_names)
             elif "forward" in state or not type(twin).__module__.startswith("torch.nn.modules"):
-                for name, value in state.items():
-                    if type(value) not in _SIMPLE and name not in BOOKKEEPING:
-                        state[name] = self._point(value)
+                for name in state.keys() - BOOKKEEPING:
+                    state[name] = self._point(state[name])
         return copied
 
     def _module(self, module: nn.Module) -> nn.Module:
@@ -140,7 +134,7 @@ class _Copier:
         return twin
 
     def _tensors(self, tensors: dict[str, Tensor | None], convert: Convert) -> dict[str, Any]:
-        converted = dict(tensors)
+        converted = tensors.copy()
         for name, tensor in tensors.items():
             if tensor is not None:
                 converted[name] = self.copies[id(tensor)] = convert(tensor)

@@ -263,7 +263,12 @@ class Model:
     def __call__(self, x: Any) -> Any:
         """Return the default output, computed in batches. Gradients reach `x`."""
         model = self.isolated()
+        if isinstance(x, Tensor) and x.ndim and len(x) and model.reader is None and model._holds(x):
+            return tree.concat(model._collect(x, 1))
         return tree.concat([p for batch in model.batches(x) for p in model._collect(batch.x, 1)])
+
+    def _holds(self, x: Tensor) -> bool:
+        return (w := self._weight()) is not None and (w.device, w.dtype) == (x.device, x.dtype)
 
     def predict(self, x: Any) -> Tensor:
         """Return the default output, computed in batches, without gradients."""

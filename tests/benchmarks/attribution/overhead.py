@@ -1,5 +1,6 @@
 """What Glasswork itself costs, in time and in memory."""
 
+import os
 import subprocess
 import sys
 
@@ -31,7 +32,11 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
 
 
 def in_new_process(code, *arguments):
-    return float(subprocess.check_output([sys.executable, "-c", code, *map(str, arguments)]))
+    """Run with compiled bytecode, as after an install."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return float(
+        subprocess.check_output(command, env={**os.environ, "PYTHONDONTWRITEBYTECODE": ""})
+    )
 
 
 def calls():

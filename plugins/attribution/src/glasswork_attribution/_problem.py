@@ -153,7 +153,8 @@ class Problem:
         target, targets = self.method.target, self.method.targets
         if isinstance(target, gw.Target):
             return target
-        if (target is None and targets is None) or len(self.points) == 1:
+        needed = isinstance(self.method, Contrastive) or (target is None and targets is None)
+        if needed or len(self.points) == 1:
             output = self.output
         else:  # Only its shape matters.
             output = self.model.predict(gw.tree.take(self.space.x, slice(1)))
