@@ -13,6 +13,7 @@ from sksurv.util import Surv
 from glasswork import kit
 
 PENALTIES = (0.001, 0.01, 0.1)
+MOST_ROWS = 8000  # For Cox and the forest. Only the synthetic data has more.
 
 
 def matrices(train, test):
@@ -37,6 +38,7 @@ def narrow(train, test):
 
 
 def cox(train, test, penalty=0.01):
+    train = train.take(slice(MOST_ROWS))
     known, new = (pd.DataFrame(x.astype(float)) for x in narrow(train, test))
     fitter = CoxPHFitter(penalizer=penalty).fit(
         known.assign(time=train.time, event=train.event), "time", "event"
@@ -45,6 +47,7 @@ def cox(train, test, penalty=0.01):
 
 
 def forest(train, test):
+    train = train.take(slice(MOST_ROWS))
     known, new = narrow(train, test)
     # Its cost grows with the number of distinct times, so they are put in 100 bins.
     time = 1 + np.searchsorted(np.quantile(train.time, np.linspace(0, 1, 100)), train.time)

@@ -194,3 +194,12 @@ def test_keeps_up_with_cox_on_flchain(public_data):
     scores = model.evaluate(data.take(slice(1000, None)))
     assert scores["concordance"] > 0.78
     assert scores["calibration_error"] < 0.04
+
+
+def test_an_unrelated_flag_or_category_makes_no_cluster():
+    rng = np.random.default_rng(0)
+    data, group = clinic(900)
+    x = data.x.assign(sex=rng.choice(["f", "m"], 900), left=rng.integers(2, size=900))
+    model = fit(data.replace(x=x), clusters=None, restarts=8, epochs=8)
+    assert model.report.clusters == 2
+    assert metrics.cluster_accuracy(model.output("clusters").predict(x), group) > 0.95

@@ -57,7 +57,7 @@ class Mixtures:
     def log_joint(self, points: Points, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Give log p(c, z, outcome) and the outcome's first two moments, each (R, K, N).
 
-        `noise` is the posterior variance of each coordinate, over which the density is averaged.
+        `noise` is the covariance, (J, J), of a blur over which the density is averaged.
         """
         size, (first, second) = self.means.shape[2], _upper(points.design)
         factor = torch.linalg.cholesky(self.covariances)
@@ -66,7 +66,7 @@ class Mixtures:
         centring = torch.cat([shift, -self.means[..., None]], 3)
         form = (centring.mT @ precision @ centring)[..., first, second] * (1 + (first != second))
         constant = self.weights.log() - factor.diagonal(dim1=2, dim2=3).log().sum(2)
-        constant = constant - precision.diagonal(dim1=2, dim2=3) @ noise / 2
+        constant = constant - (precision * noise).sum((2, 3)) / 2
         joint = (form / -2).float() @ points.pairs.T + constant.float()[..., None]
         if (outcome := points.outcome) is None:
             return joint, joint, joint
@@ -97,7 +97,7 @@ def maximise(
     scatter = moments[..., :-2, :-2] - means[..., None] * moments[..., None, -1, :-2]
     pooled = scatter.sum(1, keepdim=True) / counts.sum(1)[:, None, None, None]
     prior = _PRIOR_ROWS + width
-    covariances = (scatter + prior * pooled) / (counts + prior)[..., None, None] + noise.diag()
+    covariances = (scatter + prior * pooled) / (counts + prior)[..., None, None] + noise
     weights = (counts + 0.5) / (counts + 0.5).sum(1, keepdim=True)
     if points.outcome is None:
         return Mixtures(weights, means, covariances, means, counts)

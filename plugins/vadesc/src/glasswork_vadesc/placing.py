@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from glasswork_vadesc import em, outcomes
+from glasswork_vadesc.likelihood import Mixed
 from glasswork_vadesc.mixture import Gaussians, Weibulls
 from glasswork_vadesc.network import Network, Rows
 from glasswork_vadesc.training import standard_error
 
 _MOST_ROWS = 8000
 _MOST_CLUSTERS, _ROWS_A_CLUSTER = 8, 30
+_BLUR = 0.5  # From a third on, the two values of a flag fit one Gaussian better than two.
 _PRICE = 0.1  # Nats a row. Extra Gaussians that only patch a cluster's tails gain less.
 
 
@@ -57,7 +59,9 @@ class Placer:
             return em.Points.of(code[:, 1:], code[:, 0], outcome, int(rows.event.sum()))
 
         self.points, self.held = points(self.rows), points(held)
-        self.noise = network.encode(self.rows.summary)[1].exp().mean(0).double()
+        self.noise = network.encode(self.rows.summary)[1].exp().mean(0).double().diag()
+        if isinstance(network.likelihood, Mixed):
+            self.noise += _BLUR * _discrete_spread(network, network.likelihood, self.rows).double()
 
     def by_features(self, clusters: int, restarts: int) -> Placement:
         """Run EM from random starts, and keep the most likely mixture."""
@@ -100,6 +104,22 @@ class Placer:
             neginf=0
         )
         return _gaussians(em.fit(self.points, shares[None], self.noise, iterations=1)[0], 0)
+
+
+def _discrete_spread(network: Network, likelihood: Mixed, rows: Rows) -> Tensor:
+    """Give the covariance of the embedding if only the discrete columns varied, each on its own.
+
+    A column such as sex cuts any cohort into perfect clumps. Blurred by this, it makes a cluster
+    only together with other columns.
+    """
+    features = rows.target.nan_to_num()
+    units = torch.eye(features.shape[1], device=features.device)
+    z = network.encode(network.summary(F.pad(units, (0, 0, 1, 0))))[0][:, 1:]
+    effects = z[1:] - z[0]
+    spread: Tensor = (
+        effects.T @ (features.T @ features / len(features) * likelihood.groups) @ effects
+    )
+    return spread
 
 
 def _gaussians(mixtures: em.Mixtures, restart: int) -> Gaussians:

@@ -18,7 +18,7 @@ _MOST_POINTS, _MOST_VARIABLES, _MOST_CASES = 5000, 10, 8
 
 def _colours(count: int) -> list[Any]:
     """Run from blue for the lowest risk to red for the highest."""
-    return list(mpl.colormaps["turbo"](np.linspace(0.1, 0.92, count)))
+    return list(mpl.colormaps["turbo"](np.linspace(0.1, 0.92, count)) * [0.85, 0.85, 0.85, 1])
 
 
 def subgroups(figure: Figure, result: "Subgroups") -> None:
