@@ -91,7 +91,7 @@ class _Noise(Dataset):
 
 def stream():
     backbone, rows = pretrained.resnet18(), []
-    for count in (200, 2000):
+    for count in (100, 800):
         images = _Noise(count)
         data = gw.Data(DataLoader(images, 32, shuffle=True), fields=("x", "y", "concepts"))
         fit = functools.partial(gw.fit, "concept_bottleneck", data, backbone=backbone)
