@@ -83,8 +83,8 @@ def _dates(stamps: "pd.Index[Any]") -> "pd.Index[Any] | None":
     if stamps.dtype.kind in "iuf" and _named_clock(stamps.name):
         digits = pd.Series(stamps).dropna()
         if len(digits) and digits.between(15000101, 25001231).all():
-            text = stamps.astype("string").str[:8]
-            dates = pd.to_datetime(text, errors="coerce", format="%Y%m%d")
+            days = stamps.astype("string").str[:8]
+            dates = pd.to_datetime(days, errors="coerce", format="%Y%m%d")
             return dates if len(dates.dropna()) == len(digits) else None
     if stamps.dtype.kind in "mMbiufc":
         return stamps if stamps.dtype.kind in "mM" else None

@@ -33,7 +33,8 @@ def of_forecaster(settings: Granger, model: gw.Model, data: gw.Data) -> GrangerG
     q_values = threshold.adjusted(p_values, _testable(series))
     confirmed = threshold.confirmed(q_values, strength, 1 - settings.confidence)
     noise = evidence.residuals.std(0)
-    edges = confirmed & (strength > _UNUSED * noise)
+    least = min(_UNUSED, 0.5 / len(evidence.targets) ** 0.5)  # Long series show weaker edges.
+    edges = confirmed & (strength > least * noise)
     pairs = ~np.eye(len(edges), dtype=bool)
     notes: dict[str, Any] = {
         "forecast_r2": float(np.median(explained)) if len(explained) else 1.0,

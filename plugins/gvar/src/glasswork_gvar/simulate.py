@@ -107,7 +107,9 @@ def linear_var(
     return _simulation(rows[-steps:], names, (weights != 0).any(0), signs)
 
 
-def _random_weights(variables: int, lags: int, parents: int, random: np.random.Generator) -> Array:
+def _random_weights(
+    variables: int, lags: int, parents: int, random: "np.random.Generator"
+) -> Array:
     _require(parents=(parents, 0))
     if parents >= variables:
         raise gw.SettingsError(f"parents ({parents}) must be fewer than variables ({variables}).")
