@@ -1,14 +1,13 @@
 """Weighted sums of gradients along the straight line from each baseline to its row."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from glasswork_attribution._convolutions import faster
 from glasswork_attribution._problem import Problem, gradients, wide
+
+# Keeps the weighted gradients of a half-precision model from underflowing.
+_GAIN = 64
 
 
 class Line:
@@ -21,68 +20,55 @@ class Line:
     def __init__(self, problem: Problem, passes: int) -> None:
         self.problem, self.twin = problem, faster(problem, passes)
         start, end = problem.baseline[:, 0], problem.points
-        self.ends = [(start, end)]
+        start = start[:1] if start.stride(0) == 0 else start
         with torch.no_grad():
-            for layer in self.twin.first:
-                self.ends.append((self._through(layer, start), self._through(layer, end)))
-        targets = problem.target.index.shape[1]
-        self.sums = [problem.zeros()]
-        self.sums += [
-            _last(end).new_zeros(len(end), targets, end[0].numel()) for _, end in self.ends[1:]
-        ]
-        self.directions = [wide(_last(end - start)) for start, end in self.ends]
+            self.starts = [start, *(self._through(layer, start) for layer in self.twin.first)]
+            ends = [end, *(self._through(layer, end) for layer in self.twin.first)]
+        self.directions = [end - start for start, end in zip(self.starts, ends, strict=True)]
+        total = problem.zeros()
+        self.sums = [total, *(total.new_zeros(*total.shape[:2], e[0].numel()) for e in ends[1:])]
 
     def _through(self, layer: nn.Module, points: Tensor) -> Tensor:
         output: Tensor = layer(self.problem.unflatten(points)[0])
         return output
 
-    @contextmanager
-    def _interpolated(self, outputs: list[Tensor]) -> Iterator[None]:
-        for layer, output in zip(self.twin.first, outputs, strict=True):
-            vars(layer)["forward"] = lambda _, output=output: output.clone()
+    def _score(self, rows: Tensor, alphas: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Give the (n, K) scores at some points, and leaves whose gradients are those points'."""
+        leaves, points = [], []
+        for start, direction in zip(self.starts, self.directions, strict=True):
+            leaf = _pick(start, rows).expand(len(rows), *start.shape[1:]).requires_grad_()
+            alpha = alphas.to(leaf).view(-1, *[1] * (leaf.ndim - 1))
+            leaves.append(leaf)
+            points.append(torch.addcmul(leaf, _pick(direction, rows), alpha))
+        for layer, output in zip(self.twin.first, points[1:], strict=True):
+            vars(layer)["forward"] = lambda _, output=output: output
         try:
-            yield
+            return self.problem.score(points[0], rows, self.twin.model), leaves
         finally:
             for layer in self.twin.first:
                 del vars(layer)["forward"]
 
-    def _at(self, rows: Tensor, alphas: Tensor) -> list[Tensor]:
-        return [
-            _pick(start, rows).lerp(
-                _pick(end, rows), alphas.to(end).view(-1, *[1] * (end.ndim - 1))
-            )
-            for start, end in self.ends
-        ]
-
-    def _score(self, leaves: list[Tensor], rows: Tensor) -> Tensor:
-        with self._interpolated(leaves[1:]):
-            return self.problem.score(leaves[0], rows, self.twin.model)
-
     @torch.no_grad()
     def scores(self, rows: Tensor, alphas: Tensor) -> Tensor:
         """Give the (n, K) scores at these points."""
-
-        def run(some: Tensor) -> Tensor:
-            return self._score(self._at(rows[some], alphas[some]), rows[some])
-
-        return torch.cat(list(self.problem.each(run, len(rows))))
+        parts = self.problem.each(lambda some: self._score(rows[some], alphas[some])[0], len(rows))
+        return torch.cat(list(parts))
 
     def add(self, rows: Tensor, alphas: Tensor, weights: Tensor, slopes: bool) -> Tensor:
         """Add the weighted gradients at these points. With `slopes`, give their (n, K) sums."""
 
         def run(some: Tensor) -> tuple[Tensor, list[Tensor]]:
-            leaves = [leaf.requires_grad_() for leaf in self._at(rows[some], alphas[some])]
-            return some, gradients(self._score(leaves, rows[some]), leaves)
+            scores, leaves = self._score(rows[some], alphas[some])
+            return some, gradients(scores * (_GAIN * weights[some]).to(scores).unsqueeze(1), leaves)
 
         along = self.sums[0].new_zeros(len(rows), self.sums[0].shape[1])
         for some, found in self.problem.each(run, len(rows)):
             for total, direction, gradient in zip(self.sums, self.directions, found, strict=True):
                 flat = _last(gradient.flatten(0, 1)).unflatten(0, gradient.shape[:2])
-                flat = flat * weights[some].to(flat).view(-1, 1, 1)
                 total.index_add_(0, rows[some], flat)
                 if slopes:
-                    along[some] += (flat * _pick(direction, rows[some]).unsqueeze(1)).sum(-1)
-        return along
+                    along[some] += (flat * _last(_pick(direction, rows[some])).unsqueeze(1)).sum(-1)
+        return along / _GAIN
 
     def values(self) -> Tensor:
         """Give (N, K, P): the summed gradients times each row's distance from its baseline."""
@@ -91,12 +77,12 @@ class Line:
             points = self.problem.points.clone().requires_grad_()
             output = _last(self._through(layer, points))
             total = total + gradients((summed * output.unsqueeze(1)).sum(-1), [points])[0]
-        return total * self.directions[0].unsqueeze(1)
+        return total * wide(self.directions[0]).unsqueeze(1) / _GAIN
 
 
-def _pick(tensor: Tensor, rows: Tensor) -> Any:
+def _pick(tensor: Tensor, rows: Tensor) -> Tensor:
     """Take rows, or leave one that all share to be broadcast."""
-    return tensor[:1] if len(tensor) == 1 or tensor.stride(0) == 0 else tensor[rows]
+    return tensor if len(tensor) == 1 else tensor[rows]
 
 
 def _last(tensor: Tensor) -> Tensor:
