@@ -207,7 +207,7 @@ def _ridge_path(
             losses = concepts.loss(raw, rows.values).sum(0) / labels
             return losses.sum() + (ridge * trial.square()).sum() / 2
 
-        optimizer.step(objective)  # type: ignore[no-untyped-call]
+        optimizer.step(objective)
         return start + stretch * change
 
     path = _PENALTIES if penalty is None else [*(p for p in _PENALTIES if p > penalty), penalty]
