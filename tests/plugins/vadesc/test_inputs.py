@@ -117,17 +117,29 @@ def test_own_modules_get_the_encoded_table():
         fit(data, encoder=nn.Linear(8, 6), decoder=nn.Linear(6, 5))
 
 
-@pytest.mark.parametrize("tune", [False, True])
-def test_a_backbone_moves_only_if_tuned_and_its_statistics_never(tune):
+def test_a_frozen_backbone_stays_as_it_is():
     backbone = Encoder()
-    backbone(torch.tensor(DATA.x))
-    model = fit(backbone=backbone, tune=tune, latent=3)
-    own = model.module.features.backbone
+    model = fit(backbone=backbone, latent=3)
+    own = model.module.features.backbone.state_dict()
     assert accuracy(model) > 0.95
-    assert torch.equal(own.norm.running_mean, backbone.norm.running_mean)
-    assert torch.equal(own.convolve.weight, backbone.convolve.weight) != tune
+    assert all(torch.equal(own[name], tensor) for name, tensor in backbone.state_dict().items())
     assert shows_the_corners(gw.explain("prototypes", model, TEST).means)
     assert model.sample(0, 3).shape == (3, 64)
+
+
+def test_tuning_teaches_a_backbone_what_it_ignored_and_keeps_its_statistics():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(400, 4)).astype(np.float32)
+    data = gw.Data(x, time=rng.exponential(np.exp(2 * x[:, 3])), event=np.ones(400))
+    backbone = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3))
+    backbone[1].weight.data = 0.05 * torch.eye(4)[:3]
+    backbone(torch.tensor(x))
+    frozen, tuned = (
+        fit(data, backbone=backbone, layer="1", tune=t, epochs=8) for t in (False, True)
+    )
+    assert tuned.evaluate(data)["concordance"] > frozen.evaluate(data)["concordance"] + 0.03
+    assert torch.equal(tuned.module.features.backbone[0].running_mean, backbone[0].running_mean)
+    assert not backbone[1].weight[:, 3].any()
 
 
 @pytest.mark.pretrained
