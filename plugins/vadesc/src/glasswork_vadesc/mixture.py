@@ -130,5 +130,5 @@ class Weibulls(nn.Module):
         log_hazard = shapes * (reading - self(z))
         capped = log_hazard.clamp_max(LINEAR_FROM)
         hazard = capped.exp() * (1 + log_hazard - capped)
-        density: Tensor = (shapes * pace).log() + log_hazard
-        return event[:, None] * density - hazard
+        scores: Tensor = event[:, None] * ((shapes * pace).log() + log_hazard) - hazard
+        return scores
