@@ -185,7 +185,7 @@ def wrappers(module, x):
             "parallel": nn.DataParallel(module),
             "compiled": compiled,
             "compiled inside": inner,
-            "script": torch.jit.script(module),
+            **({"script": torch.jit.script(module)} if hasattr(torch.jit, "script") else {}),
         }
 
 
