@@ -6,6 +6,7 @@ kept under GLASSWORK_CACHE, or in the temporary folder.
 
 import collections
 import functools
+import itertools
 import sys
 
 import numpy as np
@@ -61,26 +62,33 @@ def unaware():
     compare("compas", ("race",), peers=False)
 
 
+def _race(name, method, seed):
+    """Give our seconds, the published procedure's, its threshold search's, and the sweep's."""
+    module, validation, _ = tables.case(name, seed)
+    scores = baselines.probabilities(module, validation.x)
+    cells = 2 * validation.protected + validation.y.numpy()
+    sweep = functools.partial(threshold.sweep, scores, cells, baselines.THRESHOLDS, 2)
+    quick = timed(lambda: rates.accuracy_of(sweep()), 20)[0]
+    gw.edit(method, module, validation, steps=1)  # First uses import much.
+    torch.optim.Adam(module.parameters())
+    seconds = timed(lambda: gw.edit(method, module, validation), 1, warm=False)[0]
+    peer = baselines.Published(module, validation, FLOORS[name][method == "bias_finetuning"])
+    peer.searching, peer.checks = 0, 0
+    tune = functools.partial(peer.finetune, 4, 1 if name == "compas" else 3)
+    run, scale = (peer.prune, 1) if method == "bias_pruning" else (tune, 50)
+    total = timed(run, 1, warm=False)[0]
+    return seconds, scale * total, scale * peer.searching, scale * peer.checks * quick
+
+
 def speed():
     """Time both repairs against the published procedure, which fine-tunes for 4 epochs of 200."""
     lines = []
-    for name, floors in FLOORS.items():
-        module, validation, _ = tables.case(name, 0)
-        scores = baselines.probabilities(module, validation.x)
-        cells = 2 * validation.protected + validation.y.numpy()
-        sweep = functools.partial(threshold.sweep, scores, cells, baselines.THRESHOLDS, 2)
-        quick = timed(lambda sweep=sweep: rates.accuracy_of(sweep()), 20)[0]
-        torch.optim.Adam(module.parameters())  # Its first use imports much.
-        for method, floor in zip(("bias_pruning", "bias_finetuning"), floors, strict=True):
-            seconds = timed(functools.partial(gw.edit, method, module, validation))[0]
-            peer = baselines.Published(module, validation, floor)
-            peer.searching, peer.checks = 0, 0
-            tune = functools.partial(peer.finetune, 4, 1 if name == "compas" else 3)
-            run, scale = (peer.prune, 1) if method == "bias_pruning" else (tune, 50)
-            total, searching = scale * timed(run, 1, warm=False)[0], scale * peer.searching
-            swept = total - searching + scale * peer.checks * quick
-            ratios = total / seconds, searching / total, total / swept, swept / seconds
-            lines.append([name, method, seconds, total, *ratios])
+    for name, method in itertools.product(FLOORS, ("bias_pruning", "bias_finetuning")):
+        races = [_race(name, method, seed) for seed in range(3)]
+        seconds, total, searching, sweeping = np.mean(races, 0).tolist()
+        swept = total - searching + sweeping
+        ratios = total / seconds, searching / total, total / swept, swept / seconds
+        lines.append([name, method, seconds, total, *ratios])
     header = ["data", "method", "ours, s", "published, s", "speed-up"]
     table([*header, "share of threshold search", "from the sweep", "from the rest"], lines)
 

@@ -107,7 +107,7 @@ class Published:
             (self.sign * (scores[first].mean() - scores[~first].mean())).backward()
 
     def prune(self):
-        """Prune a unit a step, until accuracy is below the floor or no unit is left to prune."""
+        """Prune a unit a step, until accuracy is below 0.52 or no unit is left to prune."""
         layers = [layer for layer in self.module if isinstance(layer, nn.Linear)][:-1]
         while True:
             self.backward(slice(None))
@@ -116,7 +116,7 @@ class Published:
                 return
             layer, unit = divmod(int(influence.argmax()), influence.shape[1])
             layers[layer].weight.data[unit], layers[layer].bias.data[unit] = 0, 0
-            if self.check()[0] < self.floor:
+            if self.check()[0] < 0.52:
                 return
 
     def finetune(self, epochs, checks):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import attrs
 import numpy as np
@@ -158,8 +158,7 @@ class GroupRates(gw.Explanation):
         yield from super().sections()
 
 
-@attrs.frozen(eq=False)
-class Decided:
+class Decided(NamedTuple):
     """For each complete row, `2 * cell + decision`, its subject's number and the other answers."""
 
     outcomes: Ints

@@ -1,7 +1,7 @@
 """What the two repairs share: the split of the rows, the held-out test and the new model."""
 
 import abc
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import attrs
 import numpy as np
@@ -21,6 +21,16 @@ from glasswork_fairness.settings import IntervalMethod
 from glasswork_fairness.units import LAYER, Network
 
 _JUDGING = 0.25  # The share of the search rows that give no gradients.
+
+
+class Job(NamedTuple):
+    """What a repair works on. The network is a view of `module`, and shares its weights."""
+
+    module: nn.Module
+    network: Network
+    layers: list[str]
+    passes: Passes
+    search: Search | PublishedSearch
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -59,18 +69,8 @@ class Debiaser(IntervalMethod, gw.Editor):
         """Trace the model, and name the layers that may change."""
 
     @abc.abstractmethod
-    def repair(
-        self,
-        module: nn.Module,
-        network: Network,
-        layers: list[str],
-        passes: Passes,
-        search: Search | PublishedSearch,
-    ) -> dict[str, Any]:
-        """Leave `module`, whose weights the network shares, as the search's best candidate.
-
-        Gives fields of the report.
-        """
+    def repair(self, job: Job) -> dict[str, Any]:
+        """Leave the module as the search's best candidate, and give fields of the report."""
 
     def edit(self, model: gw.Model, data: gw.Data) -> gw.Model:
         """Return the repaired model, with the output `decision`."""
@@ -96,7 +96,7 @@ class Debiaser(IntervalMethod, gw.Editor):
             return GroupRates.of(self, cells, decided[-1], cut, len(held))
 
         before = measure(search.original.cut)
-        found = self.repair(model.module, network, layers, passes, search)
+        found = self.repair(Job(model.module, network, layers, passes, search))
         after = before if search.best is search.original else measure(search.best.cut)
         for weight, flag in flags:
             weight.requires_grad_(flag)

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import glasswork as gw
-from glasswork_fairness.editor import Debiaser
+from glasswork_fairness.editor import Debiaser, Job
 from glasswork_fairness.groups import Floats
 from glasswork_fairness.lagrangian import Lagrangian
 from glasswork_fairness.passes import Passes
@@ -64,15 +64,9 @@ class BiasFinetuning(Debiaser):
         whole = not late or (late == network.sites and weights <= SMALL)
         return network, [""] if whole else network.onwards(late[0])
 
-    def repair(
-        self,
-        module: nn.Module,
-        network: Network,
-        layers: list[str],
-        passes: Passes,
-        search: Search | PublishedSearch,
-    ) -> dict[str, Any]:
+    def repair(self, job: Job) -> dict[str, Any]:
         """Take gradient steps, then go back to the best weights."""
+        module, _, layers, passes, search = job
         trained: list[Tensor] = [
             parameter.requires_grad_()
             for name, parameter in module.named_parameters()

@@ -1,9 +1,8 @@
 """Each row's group and label. Together they are its cell, numbered `2 * group + label`."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -42,8 +41,7 @@ def _outcome(y: Any, score: Score) -> tuple[Any, bool]:
     return y, score.width > 1 and not score.exclusive
 
 
-@attrs.frozen(eq=False)
-class Cells:
+class Cells(NamedTuple):
     """The coding of rows into cells, read from all of the data so that its parts agree.
 
     Attributes:

@@ -1,8 +1,7 @@
 """What a repair keeps: each row's chance of having the label, as far as it is known."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import attrs
 import numpy as np
 
 from glasswork_fairness.groups import Floats, Ints
@@ -43,8 +42,7 @@ def standardised(scores: Floats) -> tuple[Floats, float, float]:
     return (scores - mean) / scale, mean, scale
 
 
-@attrs.frozen(eq=False)
-class Objective:
+class Objective(NamedTuple):
     """A cross-entropy in which both classes weigh the same, as they do in balanced accuracy.
 
     A search would fit the noise of few labels. So each is averaged with the original model's

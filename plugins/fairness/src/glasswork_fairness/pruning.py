@@ -6,12 +6,10 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 import torch
-from torch import nn
 
 import glasswork as gw
-from glasswork_fairness.editor import Debiaser
+from glasswork_fairness.editor import Debiaser, Job
 from glasswork_fairness.gates import Closed, Gates
-from glasswork_fairness.passes import Passes
 from glasswork_fairness.proposals import Proposals
 from glasswork_fairness.published import PublishedSearch
 from glasswork_fairness.search import Reading, Search
@@ -52,15 +50,9 @@ class BiasPruning(Debiaser):
             )
         return network, [site.name for site in sites]
 
-    def repair(
-        self,
-        module: nn.Module,
-        network: Network,
-        layers: list[str],
-        passes: Passes,
-        search: Search | PublishedSearch,
-    ) -> dict[str, Any]:
+    def repair(self, job: Job) -> dict[str, Any]:
         """Search with gates, then prune the best set of units for good."""
+        module, network, layers, passes, search = job
         gates = Gates([site for site in network.sites if site.name in layers], passes)
         if isinstance(search, PublishedSearch):
             closed = self._published(gates, search)

@@ -1,6 +1,6 @@
 """Judging the candidates of a repair, on the rows that the search may see."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -41,8 +41,7 @@ class Candidate:
     merit: float
 
 
-@attrs.frozen(eq=False)
-class Reading:
+class Reading(NamedTuple):
     """Scores as the search sees them: calibrated, so that the natural threshold is 0.
 
     Attributes:
@@ -90,8 +89,7 @@ class Rows:
         return errors
 
 
-@attrs.frozen
-class Goal:
+class Goal(NamedTuple):
     """What the user asked for. `held_out` is the ratio of held-out rows to search rows."""
 
     tolerance: float

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import attrs
 import torch
@@ -126,8 +126,7 @@ def hooked(sites: Sequence[Site], change: Callable[[int, Tensor], Tensor]) -> It
         yield
 
 
-@attrs.frozen(eq=False)
-class Network:
+class Network(NamedTuple):
     """The calls of one pass of a model, and its linear and convolutional layers in that order."""
 
     model: gw.Model
