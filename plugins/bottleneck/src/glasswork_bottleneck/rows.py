@@ -58,7 +58,7 @@ def read(
     parts: list[list[Packed]] = [[] for _ in sources]
     names = [name for name in _LABELS if data.has(name)]
     loaded: dict[str, list[Any]] = {name: [] for name in names if getattr(data, name) is None}
-    for batch in _prepared(front, data):
+    for number, batch in enumerate(_prepared(front, data), 1):
         for name, values in loaded.items():
             values.append(batch.get(name))
         for source, extractor, found in zip(sources, extractors, parts, strict=True):
@@ -70,6 +70,14 @@ def read(
                 continue
             _check(source, views, batch, table=not extractor)
             found.append(views)
+        if data.streamed or any(extractors):
+            # Many small arrays kept between large freed ones would stop the heap from reusing them,
+            # so they are merged as the digits of a binary counter are.
+            last = (number & -number).bit_length()
+            for found in filter(None, parts):
+                found[-last:] = [Packed.concat(found[-last:])]
+            for values in loaded.values():
+                values[-last:] = [_join(values[-last:])]
     kept = [Packed.concat(found) if any(len(p.values) for p in found) else None for found in parts]
     return Reading(kept, {n: _join(loaded[n]) if n in loaded else data.get(n) for n in names})
 
