@@ -120,7 +120,7 @@ def _levels(values: Any, name: str) -> tuple[Any, ...]:
 def _encode(attributes: Any, columns: Mapping[str, Any]) -> Ints:
     """Give the (N, columns) positions of the levels, with -1 for a gap."""
     pairs = zip(attributes, columns.values(), strict=True)
-    codes = np.stack([attribute.encode(values).numpy() for attribute, values in pairs], 1)
+    codes: Floats = np.stack([attribute.encode(values).numpy() for attribute, values in pairs], 1)
     return np.nan_to_num(codes, nan=-1).astype(np.int64)
 
 

@@ -117,8 +117,8 @@ class BiasInfluence(GroupMethod, gw.Explainer):
                 for batch in model.batches(counted):
                     if (own := np.append(weights, 0)[cells.encode(batch)]).any():
                         x = gw.tree.take(batch.x, np.flatnonzero(own).tolist())
-                        own = total.new_tensor(own[own != 0])
-                        total += _sums(model, cells, watched, inputs, x, own)
+                        kept = total.new_tensor(own[own != 0])
+                        total += _sums(model, cells, watched, inputs, x, kept)
                     advance(len(batch))
             return total.cpu().double().numpy()
 
