@@ -5,6 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -283,3 +285,9 @@ def test_device_works_on_a_copy():
         found = gw.wrap(module, device="cuda").predict(x)
     assert found.is_cuda
     assert_close(found.cpu(), gw.wrap(module).predict(x), atol=1e-3, rtol=1e-3)
+
+
+@given(st.integers(1, 600))
+def test_any_number_of_batches_is_joined_in_order(rows):
+    x = np.arange(rows, dtype=float)[:, None]
+    assert gw.wrap(nn.Identity(), batch_size=1).predict(x).flatten().tolist() == list(range(rows))

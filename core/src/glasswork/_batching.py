@@ -73,6 +73,19 @@ class Observed:
                 yield result
 
 
+def gathered(parts: Iterable[T], join: Callable[[list[T]], T]) -> T:
+    """Join parts eight at a time as they come.
+
+    Thousands of small tensors, left between the batches' large ones, would keep the heap growing.
+    """
+    stack: list[T] = []
+    for number, part in enumerate(parts, 1):
+        stack.append(part)
+        while number % 8 == 0:
+            stack[-8:], number = [join(stack[-8:])], number // 8
+    return join(stack)
+
+
 def digest(tensors: Iterable[Tensor]) -> str:
     """Hash the shapes, types and contents of tensors."""
     total = hashlib.sha256()

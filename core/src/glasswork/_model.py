@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from glasswork import _isolate, _layers, tree
-from glasswork._batching import Cache, Observed, rows_for
+from glasswork._batching import Cache, Observed, gathered, rows_for
 from glasswork._columns import Columns
 from glasswork._data import Data
 from glasswork._errors import DataError, ModelError, SettingsError, unknown
@@ -265,7 +265,7 @@ class Model:
         model = self.isolated()
         if isinstance(x, Tensor) and x.ndim and len(x) and model.reader is None and model._holds(x):
             return tree.concat(model._collect(x, 1))
-        return tree.concat([p for batch in model.batches(x) for p in model._collect(batch.x, 1)])
+        return gathered((p for b in model.batches(x) for p in model._collect(b.x, 1)), tree.concat)
 
     def _holds(self, x: Tensor) -> bool:
         return (w := self._weight()) is not None and (w.device, w.dtype) == (x.device, x.dtype)
@@ -339,7 +339,9 @@ class Body(Model):
         model, data = self.isolated(), Data.of(x)
         if not data.streamed and isinstance(next(iter(raw_items(data.x) or [None])), str):
             data = Data(model.prepare(data.x))  # Together, so that all texts are padded alike.
-        return State.concat([s for b in model.batches(data) for s in model._collect(b.x, 0)])
+        return gathered(
+            (s for b in model.batches(data) for s in model._collect(b.x, 0)), State.concat
+        )
 
 
 @runtime_checkable

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import attrs
 import torch
 
+from glasswork._batching import gathered
 from glasswork._columns import Columns, is_frame
 from glasswork._data import Data
 from glasswork._errors import PluginError
@@ -68,12 +69,8 @@ def explain(
         else:
             if view.columns is None and is_frame(data.x) and not (own := Columns.of(data.x)).levels:
                 view = view.replace(columns=own)
-            parts = []
-            with progress(explainer.name, data.size) as advance:
-                for part in run(functools.partial(_explain, explainer, view), view.batches(data)):
-                    parts.append(part)
-                    advance(0 if part.ids is None else len(part.ids))
-            result = parts[0].concat(parts)
+            parts = run(functools.partial(_explain, explainer, view), view.batches(data))
+            result = gathered(_shown(parts, explainer, data), lambda some: some[0].concat(some))
     return attrs.evolve(result, provenance=_provenance(explainer, view))
 
 
@@ -134,6 +131,13 @@ def _autograd() -> Iterator[None]:
     """Give methods gradients, even where the caller has turned them off."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+def _shown(parts: Iterable[Explanation], method: Method, data: Data) -> Iterator[Explanation]:
+    with progress(method.name, data.size) as advance:
+        for part in parts:
+            advance(0 if part.ids is None else len(part.ids))
+            yield part
 
 
 def _checked(method: Method, data: Any, validation: Any) -> Data:
