@@ -339,9 +339,8 @@ class Body(Model):
         model, data = self.isolated(), Data.of(x)
         if not data.streamed and isinstance(next(iter(raw_items(data.x) or [None])), str):
             data = Data(model.prepare(data.x))  # Together, so that all texts are padded alike.
-        return gathered(
-            (s for b in model.batches(data) for s in model._collect(b.x, 0)), State.concat
-        )
+        states: Iterator[State] = (s for b in model.batches(data) for s in model._collect(b.x, 0))
+        return gathered(states, State.concat)
 
 
 @runtime_checkable

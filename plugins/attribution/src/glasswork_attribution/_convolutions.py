@@ -88,6 +88,9 @@ def _fold(convolution: Any, norm: Any) -> None:
         shift = ((0 if convolution.bias is None else convolution.bias) - norm.running_mean) * scale
         convolution._parameters["bias"] = shift + (norm.bias if norm.affine else 0)
         norm.forward = _unchanged
+    if weight.is_cpu and convolution.kernel_size == (1, 1) and torch.get_num_threads() == 1:
+        # Dilating one pixel changes nothing, but makes torch use oneDNN for small batches too.
+        convolution.dilation = (2, 2)
     folded = torch.empty_like(weight, memory_format=torch.channels_last)
     convolution._parameters["weight"] = torch.mul(weight, scale.view(-1, 1, 1, 1), out=folded)
 
