@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 # Elements in a pass's largest activation, and the most rows. A CPU is fastest while that stays in
 # its cache; a GPU needs enough work to hide the launches.
-_CPU, _ACCELERATOR = (5_000_000, 4096), (100_000_000, 262_144)
+_CPU, _ACCELERATOR = (5_000_000, 2048), (100_000_000, 262_144)
 _TOKEN_WIDTH = 256
 _FIRST_PASS_ROWS = 64
 

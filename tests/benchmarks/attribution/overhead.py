@@ -19,15 +19,17 @@ glasswork.methods()
 print(time.process_time() - started)
 """
 MEMORY = """
-import resource, sys, torch, glasswork as gw
+import re, sys, torch, glasswork as gw
 from torch import nn
+# getrusage would report the peak of the parent process.
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 name, rows, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 net = nn.Sequential(nn.Linear(30, 512), nn.ReLU(), nn.Linear(512, 2))
 setting = "steps" if name == "integrated_gradients" else "samples"
 gw.explain(name, net, torch.randn(2, 30), **{setting: 64})
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak()
 gw.explain(name, net, torch.randn(rows, 30), **{setting: steps})
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
+print((peak() - before) / 1024)
 """
 
 
@@ -69,11 +71,20 @@ def calls():
 
 def memory():
     sizes = {
-        "integrated_gradients": ((100, 50), (10_000, 50), (100, 500)),
-        "kernel_shap": ((100, 100), (10_000, 100), (100, 1000)),
+        "integrated_gradients": ((100, 50), (10_000, 50), (50_000, 50), (100, 500)),
+        "kernel_shap": ((100, 100), (10_000, 100), (50_000, 100), (100, 1000)),
     }
     rows = [
         (f"`{name}`", *(in_new_process(MEMORY, name, *s) for s in each))
         for name, each in sizes.items()
     ]
-    table(("Added peak memory, MB", "100 rows", "10,000 rows", "100 rows, 10x the steps"), rows)
+    table(
+        (
+            "Added peak memory, MB",
+            "100 rows",
+            "10,000 rows",
+            "50,000 rows",
+            "100 rows, 10x the steps",
+        ),
+        rows,
+    )
