@@ -249,12 +249,13 @@ class Model:
         """
         return self._observed.in_batches(function, count, like, self.batch_size)
 
-    def _collect(self, x: Any, part: Literal[0, 1]) -> list[Any]:
-        """Run prepared rows in batches, and keep what was returned (0) or the output (1)."""
+    def _collect(self, x: Any, part: Literal[0, 1]) -> Any:
+        """Run prepared rows in batches, and join a body's states (0) or the outputs (1)."""
 
-        def compute() -> list[Any]:
-            run = self._pass
-            return list(self.in_batches(lambda r: run(tree.take(x, r))[part], tree.count(x), x))
+        def compute() -> Any:
+            parts = self.in_batches(lambda r: self._pass(tree.take(x, r))[part], tree.count(x), x)
+            join: Any = tree.concat if part else State.concat
+            return gathered(parts, join)
 
         if self._cache is None or any(leaf.requires_grad for leaf in tree.leaves(x)):
             return compute()
@@ -264,8 +265,8 @@ class Model:
         """Return the default output, computed in batches. Gradients reach `x`."""
         model = self.isolated()
         if isinstance(x, Tensor) and x.ndim and len(x) and model.reader is None and model._holds(x):
-            return tree.concat(model._collect(x, 1))
-        return gathered((p for b in model.batches(x) for p in model._collect(b.x, 1)), tree.concat)
+            return model._collect(x, 1)
+        return gathered((model._collect(b.x, 1) for b in model.batches(x)), tree.concat)
 
     def _holds(self, x: Tensor) -> bool:
         return (w := self._weight()) is not None and (w.device, w.dtype) == (x.device, x.dtype)
@@ -339,7 +340,7 @@ class Body(Model):
         model, data = self.isolated(), Data.of(x)
         if not data.streamed and isinstance(next(iter(raw_items(data.x) or [None])), str):
             data = Data(model.prepare(data.x))  # Together, so that all texts are padded alike.
-        states: Iterator[State] = (s for b in model.batches(data) for s in model._collect(b.x, 0))
+        states: Iterator[State] = (model._collect(b.x, 0) for b in model.batches(data))
         return gathered(states, State.concat)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import glasswork as gw
+from glasswork._registry import configure
 from glasswork.kit import seeded
 from glasswork.testing._observe import (
     ConformanceError,
@@ -43,15 +44,6 @@ def _run(checks: Mapping[str, Callable[[], object]]) -> None:
     if failures:
         lines = [f"{name}: {type(e).__name__}: {e}" for name, e in failures.items()]
         raise ConformanceError("\n".join(lines)) from next(iter(failures.values()))
-
-
-def _method(method: Any, verb: str, settings: Mapping[str, Any]) -> Any:
-    if isinstance(method, str):
-        found = {m.name: m.cls for m in gw.methods() if m.verb == verb}
-        if method not in found:
-            raise gw.SettingsError(gw.unknown("method", method, found))
-        method = found[method]
-    return method(**settings) if isinstance(method, type) else attrs.evolve(method, **settings)
 
 
 def _declared(method: gw.Method) -> None:
@@ -124,7 +116,7 @@ def check_explainer(method: Any, model: Any = None, data: Any = None, **settings
     The checks are `declared`, `untouched`, `seeded`, `device`, `presents`, `saves`, `travels` and,
     for a row-wise explainer, `rows`, `batches` and `dtype`.
     """
-    explainer = _method(method, "explain", settings)
+    explainer = configure(method, gw.Explainer, settings)
     model, data = example() if model is None else (model, gw.Data.of(data))
     model = gw.wrap(model)
 
@@ -189,7 +181,7 @@ def check_editor(method: Any, model: Any = None, data: Any = None, **settings: A
 
     The checks are `declared`, `untouched`, `seeded`, `device`, `presents`, `rows` and `saves`.
     """
-    editor = _method(method, "edit", settings)
+    editor = configure(method, gw.Editor, settings)
     model, data = example() if model is None else (model, gw.Data.of(data))
     model = gw.wrap(model)
     run = functools.partial(gw.edit, editor, model, data)
@@ -206,7 +198,7 @@ def check_family(method: Any, data: Any = None, x: Any = None, **settings: Any) 
     The checks are `declared`, `untouched` (of modules among the settings), `seeded`, `device`,
     `presents` (if there is a report), `rows` and `saves`.
     """
-    family = _method(method, "fit", settings)
+    family = configure(method, gw.Family, settings)
     data = example()[1] if data is None else gw.Data.of(data)
     values = [getattr(family, field.name) for field in attrs.fields(type(family))]
     given = [gw.wrap(value) for value in values if isinstance(value, nn.Module | gw.Model)]
