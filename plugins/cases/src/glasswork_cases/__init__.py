@@ -1,0 +1,3 @@
+"""Explain a prediction by examples and counterfactuals."""
+
+GLASSWORK_API = 1
