@@ -1,7 +1,7 @@
 """What plugins share: training, the coding of tables and labels, backbones, scores and results."""
 
 from glasswork.kit._attribution import Attribution, axes_of
-from glasswork.kit._concept_model import ConceptModel, Histograms, Intervener
+from glasswork.kit._concept_model import ConceptModel, Histograms, Intervener, Picture
 from glasswork.kit._concepts import Concepts
 from glasswork.kit._features import Features, channel_axis, pool, token_mask
 from glasswork.kit._labels import Label
@@ -19,6 +19,7 @@ __all__ = [
     "History",
     "Intervener",
     "Label",
+    "Picture",
     "TableEncoder",
     "axes_of",
     "channel_axis",

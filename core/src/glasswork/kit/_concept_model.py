@@ -70,6 +70,31 @@ def _groups(
     return (f"up to {shown[0]}", *between, f"above {shown[-1]}"), groups
 
 
+@gw.saveable("glasswork.picture")
+@attrs.frozen
+class Picture:
+    """The form of the images that a model was given as tensors of plain pixels.
+
+    Attributes:
+        shape: (channels, height, width).
+        white: The value of a white pixel: 1 or 255.
+    """
+
+    shape: tuple[int, ...]
+    white: float
+
+    @classmethod
+    def of(cls, rows: Any) -> Self | None:
+        """Describe prepared rows, or give None unless they are grey or colour pixels."""
+        if not isinstance(rows, Tensor) or rows.ndim != 4 or rows.shape[1] not in (1, 3):
+            return None
+        low, high = map(float, rows.aminmax()) if len(rows) else (0, 0)
+        if -0.1 < low < high < 1.1:  # Resampling overshoots a little.
+            return cls(tuple(rows.shape[1:]), 1.0)
+        whole = 0 <= low < high and 32 < high <= 255 and not (rows % 1).any()
+        return cls(tuple(rows.shape[1:]), 255.0) if whole else None
+
+
 class Intervener(Protocol):
     """Interventions on some rows, for which all that precedes the concepts has been computed."""
 
@@ -89,11 +114,13 @@ class ConceptModel(gw.Model, abc.ABC):
         concepts: The concepts' names, kinds and levels, and the columns of the output `concepts`.
         label: The coding of the target, if the model has seen one.
         histograms: The output `concepts` on the training rows, by target class.
+        pictures: The inputs that were plain pixels, by modality. None stands for all of `x`.
     """
 
     concepts: Concepts
     label: Label | None = None
     histograms: Histograms
+    pictures: dict[str | None, Picture] = attrs.Factory(dict)
 
     @abc.abstractmethod
     def intervener(self, x: Any) -> Intervener:

@@ -31,7 +31,7 @@ def fit(settings: "ConceptBottleneck", data: gw.Data, device: torch.device) -> B
     front = _front(sources, features, device)
     parts = [data] if data.validation is None else [data, data.validation]
     readings = [read(part, front, sources, features) for part in parts]
-    given = readings[0].labels
+    given, pictures = readings[0].labels, readings[0].pictures
     label = kit.Label.of(given["y"], kind=settings.target_kind, positive=settings.positive)
     concepts = kit.Concepts.of(given["concepts"], settings.kinds)
     for one in (label, *concepts.labels):
@@ -70,6 +70,7 @@ def fit(settings: "ConceptBottleneck", data: gw.Data, device: torch.device) -> B
         concepts=concepts,
         label=label,
         histograms=kit.Histograms.of(concepts, values[train], label, y[train]),
+        pictures=pictures,
         report=assess(training, network, values, side, c, y),
     )
 

@@ -28,10 +28,12 @@ class Reading:
     Attributes:
         kept: For each modality, its table or its backbone's features. None for bare images.
         labels: `y`, `concepts` and `subject` where given, as the user wrote them.
+        pictures: The form of each modality that is plain pixels.
     """
 
     kept: list[Packed | None]
     labels: dict[str, Any]
+    pictures: dict[str | None, kit.Picture]
 
 
 def _prepared(front: gw.Model, data: gw.Data) -> Iterator[gw.Data]:
@@ -58,11 +60,14 @@ def read(
     parts: list[list[Packed]] = [[] for _ in sources]
     names = [name for name in _LABELS if data.has(name)]
     loaded: dict[str, list[Any]] = {name: [] for name in names if getattr(data, name) is None}
+    pictures: dict[str | None, kit.Picture | None] = {}
     for number, batch in enumerate(_prepared(front, data), 1):
         for name, values in loaded.items():
             values.append(batch.get(name))
         for source, extractor, found in zip(sources, extractors, parts, strict=True):
             views = source.pack(batch.x)
+            if source.name not in pictures and gw.tree.count(views.values):
+                pictures[source.name] = kit.Picture.of(views.values)
             if extractor:
                 views = views.map(extractor.predict)
             elif _is_image(source, views.values):
@@ -79,7 +84,8 @@ def read(
             for values in loaded.values():
                 values[-last:] = [_join(values[-last:])]
     kept = [Packed.concat(found) if any(len(p.values) for p in found) else None for found in parts]
-    return Reading(kept, {n: _join(loaded[n]) if n in loaded else data.get(n) for n in names})
+    labels = {n: _join(loaded[n]) if n in loaded else data.get(n) for n in names}
+    return Reading(kept, labels, {name: form for name, form in pictures.items() if form})
 
 
 def _is_image(source: Source, values: Any) -> bool:

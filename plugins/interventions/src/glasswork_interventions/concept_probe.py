@@ -225,6 +225,7 @@ def assemble(
         concepts=concepts,
         label=label,
         histograms=kit.Histograms.of(concepts, said, label, training.codes[:, 0]),
+        pictures={None: picture} if (picture := kit.Picture.of(study.first)) else {},
         steering=steering,
     )
 
