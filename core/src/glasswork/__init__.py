@@ -15,6 +15,7 @@ from glasswork._errors import (
     listing,
     unknown,
 )
+from glasswork._executors import Executor, InProcess
 from glasswork._files import load, replacing, save
 from glasswork._hints import Hints, Layout
 from glasswork._hooks import API_VERSION, hookimpl
@@ -28,10 +29,12 @@ from glasswork._provenance import Provenance
 from glasswork._registry import MethodInfo, Methods, explainer, methods, register, unregister
 from glasswork._results import Explanation
 from glasswork._saveable import saveable
+from glasswork._shards import Shards, explain_into
 from glasswork._split import State
+from glasswork._summary import Summary
 from glasswork._target import Target
 from glasswork._verbs import VERSION as __version__  # noqa: N811
-from glasswork._verbs import Executor, InProcess, edit, explain, fit
+from glasswork._verbs import edit, explain, fit
 from glasswork._wrap import wrap
 
 __all__ = [
@@ -65,12 +68,15 @@ __all__ = [
     "Provenance",
     "Results",
     "SettingsError",
+    "Shards",
     "State",
+    "Summary",
     "Target",
     "TrainingError",
     "__version__",
     "edit",
     "explain",
+    "explain_into",
     "explainer",
     "fit",
     "hookimpl",

@@ -18,7 +18,7 @@ from glasswork._outputs import Output
 from glasswork._saveable import NAMES
 
 
-class _CodeError(FileError):
+class CodeError(FileError):
     """A value is code, or an object of a class that no plugin registered."""
 
 
@@ -105,7 +105,7 @@ class Encoder:
             value is getattr(nn.functional, name)
         ):
             return {"is": "activation", "name": name}
-        raise _CodeError(
+        raise CodeError(
             f"Cannot save a {type(value).__name__}: files hold no code, and its class is not "
             "registered with @gw.saveable."
         )
@@ -130,7 +130,7 @@ class Encoder:
             before = self._mark()
             try:
                 fields[field.alias] = self.encode(getattr(value, field.alias))
-            except _CodeError:
+            except CodeError:
                 if not isinstance(value, Model | Output) or field.alias not in FROM_BASE:
                     raise
                 self._rewind(before)
@@ -174,7 +174,7 @@ class Encoder:
                     "hooks": self._hooks([("", module)]),
                     "transient": sorted(module._non_persistent_buffers_set),
                 }
-            except _CodeError:
+            except CodeError:
                 if cls in NAMES:
                     raise
                 self._rewind(before)

@@ -192,15 +192,18 @@ class Model:
         device, dtype = weight.device, weight.dtype
         return tree.apply(lambda t: t.to(device, dtype if t.is_floating_point() else None), x)
 
-    def batches(self, data: Any) -> Iterator[Data]:
-        """Yield the data in batches of bounded size, each with its `x` prepared."""
-        data, size = Data.of(data), 32
-        if data.size is not None and data.size > 1:
-            first = next(data.batches(1)).x if data.streamed else select(data.x, slice(1))
-            size = rows_for(self.prepare(first))
-            size = min(size, _MOST_TEXTS_A_BATCH if raw_items(first) else _MOST_ROWS_A_BATCH)
-        for batch in data.batches(size):
+    def batches(self, data: Any, rows: int | None = None) -> Iterator[Data]:
+        """Yield the data in batches of bounded size, or of `rows`, each with its `x` prepared."""
+        data = Data.of(data)
+        for batch in data.batches(rows or self._batch_rows(data)):
             yield batch.replace(x=self.prepare(batch.x))
+
+    def _batch_rows(self, data: Data) -> int:
+        if data.size is None or data.size == 1:
+            return 32
+        first = next(data.batches(1)).x if data.streamed else select(data.x, slice(1))
+        most = _MOST_TEXTS_A_BATCH if raw_items(first) else _MOST_ROWS_A_BATCH
+        return min(rows_for(self.prepare(first)), most)
 
     def forward(self, x: Any) -> Tensor:
         """Run one differentiable pass on prepared rows, and return the default output."""

@@ -11,12 +11,12 @@ from glasswork import _layers, _verbs
 from glasswork._batching import Cache
 from glasswork._data import Data
 from glasswork._errors import GlassworkError, SettingsError, listing, unknown
+from glasswork._executors import Executor, mapped
 from glasswork._methods import Editor, Explainer, Family, Method
 from glasswork._model import Model
 from glasswork._registry import configure
 from glasswork._results import Explanation
 from glasswork._saveable import saveable
-from glasswork._verbs import Executor, InProcess
 from glasswork._wrap import wrap
 
 if TYPE_CHECKING:
@@ -179,7 +179,7 @@ class Pipeline:
         import networkx as nx
 
         self.check(model, fit=fit, explain=explain)
-        cache, executor = Cache(cache_bytes), executor or InProcess()
+        cache = Cache(cache_bytes)
         models = {} if model is None else {INPUT: _cached(wrap(model), cache, INPUT)}
         finished: dict[str, Any] = {}
         errors: dict[str, Exception] = {}
@@ -191,7 +191,7 @@ class Pipeline:
                 # One step gets the executor for its batches; several are themselves the pieces.
                 alone = len(jobs) == 1
                 run = functools.partial(_attempt, executor if alone else None)
-                outcomes = (InProcess() if alone else executor).map(run, jobs)
+                outcomes = mapped(None if alone else executor, run, jobs)
                 for name, outcome in zip(names, outcomes, strict=True):
                     (errors if isinstance(outcome, Exception) else finished)[name] = outcome
                     if isinstance(outcome, Model):

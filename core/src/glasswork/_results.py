@@ -64,6 +64,13 @@ class Explanation(abc.ABC):
     def draw(self, figure: "Figure", *args: Any, **options: Any) -> None:
         """Draw the result on an empty figure, and set the figure's size."""
 
+    def measures(self) -> "pd.DataFrame | pd.Series[float]":
+        """Return what `Shards.summary` averages over rows: by default the table's real numbers.
+
+        A frame has a column for each measure. A series names each number's measure in its index.
+        """
+        return self.to_frame().select_dtypes(["floating", "bool"])
+
     def plot(self, *args: Any, **options: Any) -> "Figure":
         """Return a pyplot figure. The arguments are those of `draw`."""
         from matplotlib import pyplot

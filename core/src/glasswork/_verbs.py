@@ -1,17 +1,20 @@
 """The three verbs: explain, edit and fit."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, Self, TypeVar
 
 import attrs
 import torch
 
+from glasswork import tree
 from glasswork._batching import gathered
 from glasswork._columns import Columns, is_frame
 from glasswork._data import Data
 from glasswork._errors import PluginError
+from glasswork._executors import Executor, mapped
 from glasswork._methods import Editor, Explainer, Family, Method
 from glasswork._model import Model, usable
 from glasswork._progress import progress
@@ -22,23 +25,9 @@ from glasswork._wrap import wrap
 
 VERSION = "0.1.0"
 
-A = TypeVar("A")
 T = TypeVar("T")
 
-
-class Executor(Protocol):
-    """Runs independent pieces of work. `concurrent.futures` process pools have this form too."""
-
-    def map(self, function: Callable[[A], T], items: Iterable[A], /) -> Iterable[T]:
-        """Give `function(item)` for each item, in order. Both can be pickled if the model can."""
-
-
-class InProcess:
-    """The default executor: one piece after another, here."""
-
-    def map(self, function: Callable[[A], T], items: Iterable[A], /) -> Iterable[T]:
-        """Give `function(item)` for each item, in order."""
-        return map(function, items)
+_BATCHES_A_WORKER = 4
 
 
 def explain(
@@ -60,18 +49,55 @@ def explain(
         **settings: The explainer's settings.
     """
     explainer = configure(method, Explainer, settings)  # type: ignore[type-abstract]
-    data = _checked(explainer, data, None)
-    run = (executor or InProcess()).map
-    with _autograd():
-        view = wrap(model).isolated()
-        if not explainer.rowwise:
-            (result,) = run(functools.partial(_explain, explainer, view), [data])
-        else:
-            if view.columns is None and is_frame(data.x) and not (own := Columns.of(data.x)).levels:
-                view = view.replace(columns=own)
-            parts = run(functools.partial(_explain, explainer, view), view.batches(data))
-            result = gathered(_shown(parts, explainer, data), lambda some: some[0].concat(some))
-    return attrs.evolve(result, provenance=_provenance(explainer, view))
+    job = Explaining.of(explainer, wrap(model), data, executor)
+    parts = job.results(job.batches(job.batch_rows()) if explainer.rowwise else [job.data])
+    result = gathered(parts, lambda some: some[0].concat(some) if len(some) > 1 else some[0])
+    return attrs.evolve(result, provenance=job.provenance())
+
+
+@attrs.frozen
+class Explaining:
+    """An explainer with its isolated model and checked data, ready to run batch by batch."""
+
+    explainer: Explainer
+    model: Model
+    data: Data
+    executor: Executor | None
+
+    @classmethod
+    def of(cls, explainer: Explainer, model: Model, data: Any, executor: Executor | None) -> Self:
+        """Check the data, and give a model without column names those of a numeric frame."""
+        data = _checked(explainer, data, None)
+        with _autograd():
+            view = model.isolated()
+        nameless = explainer.rowwise and view.columns is None and is_frame(data.x)
+        if nameless and not (own := Columns.of(data.x)).levels:
+            view = view.replace(columns=own)
+        return cls(explainer, view, data, executor)
+
+    def batch_rows(self) -> int:
+        """Choose the rows of a batch, so that each of the executor's workers gets several."""
+        rows, workers = self.model._batch_rows(self.data), getattr(self.executor, "workers", 1)
+        if workers > 1 and self.data.size is not None:
+            return min(rows, math.ceil(self.data.size / (_BATCHES_A_WORKER * workers)))
+        return rows
+
+    def batches(self, rows: int) -> Iterator[Data]:
+        """Yield the prepared batches, and show how many rows have been read."""
+        batches = self.model.batches(self.data, rows)
+        with progress(self.explainer.name, self.data.size) as advance:
+            for batch in iter(_autograd()(lambda: next(batches, None)), None):
+                yield batch
+                advance(len(batch))
+
+    def results(self, batches: Iterable[Data]) -> Iterator[Explanation]:
+        """Yield the result of each batch."""
+        run = functools.partial(_explain, self.explainer, self.model)
+        return mapped(self.executor, run, batches)
+
+    def provenance(self) -> Provenance:
+        """Say where the results come from."""
+        return _provenance(self.explainer, self.model)
 
 
 def edit(
@@ -96,7 +122,7 @@ def edit(
     """
     editor = configure(method, Editor, settings)  # type: ignore[type-abstract]
     data, original = _checked(editor, data, validation), wrap(model)
-    (edited,) = (executor or InProcess()).map(functools.partial(_edit, editor, original), [data])
+    (edited,) = mapped(executor, functools.partial(_edit, editor, original), [data])
     return _released(edited, _provenance(editor, original))
 
 
@@ -122,7 +148,7 @@ def fit(
     """
     family = configure(method, Family, settings)  # type: ignore[type-abstract]
     data = _checked(family, data, validation)
-    (fitted,) = (executor or InProcess()).map(functools.partial(_fit, family, device), [data])
+    (fitted,) = mapped(executor, functools.partial(_fit, family, device), [data])
     return _released(fitted, _provenance(family, fitted))
 
 
@@ -131,13 +157,6 @@ def _autograd() -> Iterator[None]:
     """Give methods gradients, even where the caller has turned them off."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
-
-
-def _shown(parts: Iterable[Explanation], method: Method, data: Data) -> Iterator[Explanation]:
-    with progress(method.name, data.size) as advance:
-        for part in parts:
-            advance(0 if part.ids is None else len(part.ids))
-            yield part
 
 
 def _checked(method: Method, data: Any, validation: Any) -> Data:
@@ -156,6 +175,8 @@ def _returned(method: Method, value: object, wanted: type[T]) -> T:
 
 def _explain(explainer: Explainer, model: Model, data: Data) -> Explanation:
     with _autograd():
+        if explainer.rowwise and model.device.type != "cpu":  # An executor may have moved it.
+            data = data.replace(x=tree.apply(lambda leaf: leaf.to(model.device), data.x))
         result = _returned(explainer, explainer.explain(model, data), Explanation)  # type: ignore[type-abstract]
     if explainer.rowwise and result.ids is None:
         return attrs.evolve(result, ids=data.get("ids"))

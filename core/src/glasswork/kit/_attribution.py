@@ -163,6 +163,16 @@ class Attribution(gw.Explanation):
         ]
         return pd.DataFrame(lines, columns=[*index, "position", "token", "value"])
 
+    def measures(self) -> "pd.DataFrame | pd.Series[float]":
+        """Return the scores by feature or token, and by target where there are several."""
+        frame, keys = self.to_frame(), ["target"] * ("target" in self.dims)
+        if self.tokens is not None and isinstance(self.values, Tensor):
+            return frame.set_index([*keys, "token"])["value"]
+        if keys:
+            long: Any = frame.droplevel("row").stack(list(range(frame.columns.nlevels)))
+            return long  # type: ignore[no-any-return]
+        return frame
+
     def _names(self, leaf: Tensor) -> Any:
         import pandas as pd
 
