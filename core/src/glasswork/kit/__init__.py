@@ -4,8 +4,10 @@ from glasswork.kit._attribution import Attribution, axes_of
 from glasswork.kit._concept_model import ConceptModel, Histograms, Intervener, Picture
 from glasswork.kit._concepts import Concepts
 from glasswork.kit._features import Features, channel_axis, pool, token_mask
+from glasswork.kit._inputs import Inputs
 from glasswork.kit._labels import Label
 from glasswork.kit._scores import concept_scores, ranking, score
+from glasswork.kit._site import Site, sites
 from glasswork.kit._synthetic import correlated_normal, random_mlp, random_spd
 from glasswork.kit._table import TableEncoder
 from glasswork.kit._training import History, minibatches, seeded, train
@@ -17,9 +19,11 @@ __all__ = [
     "Features",
     "Histograms",
     "History",
+    "Inputs",
     "Intervener",
     "Label",
     "Picture",
+    "Site",
     "TableEncoder",
     "axes_of",
     "channel_axis",
@@ -32,6 +36,7 @@ __all__ = [
     "ranking",
     "score",
     "seeded",
+    "sites",
     "token_mask",
     "train",
 ]

@@ -16,16 +16,20 @@ class Expansion(nn.Module):
     owners: Tensor
     levels: Tensor
     fill: Tensor
+    numeric = False
 
     def __init__(self, owners: Tensor, levels: Tensor, fill: Tensor) -> None:
         super().__init__()
         for name, tensor in {"owners": owners, "levels": levels, "fill": fill}.items():
             self.register_buffer(name, tensor)
+        self.numeric = bool((levels < 0).all())
 
     def forward(self, x: Tensor) -> Tensor:
         """Map (N, columns) to (N, width)."""
-        cells = x[:, self.owners].to(self.fill.dtype)
-        spread = torch.where(self.levels < 0, cells, cells == self.levels)
+        cells = spread = x.to(self.fill.dtype)
+        if not self.numeric:
+            cells = cells.index_select(1, self.owners)
+            spread = torch.where(self.levels < 0, cells, cells == self.levels)
         return torch.where(cells.isnan(), self.fill, spread)
 
 
@@ -54,7 +58,8 @@ class TableEncoder(nn.Module):
         """
         columns = columns or cls.columns_of(rows)
         matrix = read(rows, columns)
-        if len(rows_at := matrix.isinf().nonzero()):
+        whole = bool(matrix.sum().isfinite())
+        if not whole and len(rows_at := matrix.isinf().nonzero()):
             row, column = rows_at[0].tolist()
             raise gw.DataError(f"Column {columns.names[column]!r} is infinite in row {row}.")
         pairs = [
@@ -63,9 +68,11 @@ class TableEncoder(nn.Module):
             for level in (range(len(columns.levels[name])) if columns.levels.get(name) else [-1])
         ]
         owners, levels = torch.tensor(pairs, device="cpu").T.contiguous()
-        wide = Expansion(owners, levels, matrix.new_full((len(pairs),), torch.nan))(matrix)
-        mean = wide.nanmean(0).nan_to_num()
-        deviation = (wide - mean).square_().nanmean(0).sqrt().nan_to_num()
+        expand = Expansion(owners, levels, matrix.new_full((len(pairs),), torch.nan))
+        wide = matrix if whole and expand.numeric else expand(matrix)
+        average = torch.mean if whole else torch.nanmean
+        mean = average(wide, 0).nan_to_num()
+        deviation = average((wide - mean).square_(), 0).sqrt().nan_to_num()
         varies = (levels < 0) & (deviation > 1e-6 * mean.abs())
         scale = torch.where(varies, deviation, 1).float()
         return cls(columns, Expansion(owners, levels, mean.float()), mean.float(), scale)
@@ -95,7 +102,7 @@ class TableEncoder(nn.Module):
             raise gw.DataError(
                 f"The model takes {len(self.columns.names)} columns, but x has shape {(*x.shape,)}."
             )
-        standard: Tensor = (self.expand(x) - self.mean) / self.scale
+        standard: Tensor = (self.expand(x) - self.mean).div_(self.scale)
         return standard
 
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 import glasswork as gw
 from glasswork import kit
 from glasswork_attribution._gradients import Saliency, through_captum
-from glasswork_attribution._inputs import Inputs
 from glasswork_attribution._problem import Problem, Targeted, require_gradient, wide
 
 _MOST_PREFIX_TOKENS = 8
@@ -34,7 +33,7 @@ class GradCAM(Targeted):
 
     def explain(self, model: gw.Model, data: gw.Data) -> kit.Attribution:
         """Explain one batch."""
-        source = Inputs.choose(model, data.x, None)
+        source = kit.Inputs.choose(model, data.x, None)
         image = max(source.tensors, key=lambda tensor: tensor.ndim)
         if image.ndim < 3 or source.discrete:
             raise gw.DataError(f"grad_cam needs images or signals, but x is {tuple(image.shape)}.")
@@ -59,7 +58,7 @@ class GradCAM(Targeted):
             model, data, problem.target, values, inputs=image, layer=layer, resolution=grid
         )
 
-    def _choose(self, source: Inputs, size: Sequence[int]) -> tuple[str, gw.Layout]:
+    def _choose(self, source: kit.Inputs, size: Sequence[int]) -> tuple[str, gw.Layout]:
         model, hints = source.model, source.model.hints
         layer = self.layer or hints.feature_map
         layout = self.layout or (hints.layout if layer == hints.feature_map else None)
@@ -134,7 +133,7 @@ def _candidates(
     return found
 
 
-def _heard(source: Inputs, addresses: list[str], size: Sequence[int]) -> list[str]:
+def _heard(source: kit.Inputs, addresses: list[str], size: Sequence[int]) -> list[str]:
     """Keep the layers whose patch tokens have a gradient. After the last attention, none may."""
     row = [tensor[:1].detach().clone().requires_grad_() for tensor in source.tensors]
     outputs, kept = source.model.tap(source.swapped(row, slice(1)), addresses, lambda _, z: z)

@@ -11,7 +11,6 @@ from torch import Tensor
 import glasswork as gw
 from glasswork import kit
 from glasswork_attribution._gradients import Saliency
-from glasswork_attribution._inputs import Inputs
 from glasswork_attribution._paths import IntegratedGradients, standard_error
 from glasswork_attribution._problem import Attributor, Problem, Targeted, flatten, wide
 
@@ -235,7 +234,7 @@ class Neuron(gw.Explainer):
 
 def _real_positions(model: gw.Model, data: gw.Data, activation: Tensor) -> Tensor | int:
     """Give a factor that is 0 at the padding of an activation with a vector for each token."""
-    source = Inputs.choose(model, data.x, None)
+    source = kit.Inputs.choose(model, data.x, None)
     if source.discrete and activation.shape[:-1] == source.tensors[0].shape:
         return ~source.padding().unsqueeze(-1)
     return 1

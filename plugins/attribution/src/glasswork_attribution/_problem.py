@@ -15,7 +15,6 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._inputs import Inputs, by_length
 
 T = TypeVar("T")
 
@@ -48,7 +47,7 @@ class Attributor(Targeted):
     def explain(self, model: gw.Model, data: gw.Data) -> kit.Attribution:
         """Explain one batch. Texts of very different lengths go separately, with less padding."""
         per_row = not isinstance(getattr(self, "baseline", None), int | None)
-        groups = [] if per_row else by_length(model, data.x)
+        groups = [] if per_row else _by_length(model, data.x)
         if len(groups) < 2:
             return self._explain(model, data)
         output = model.predict(data.x)
@@ -98,22 +97,22 @@ class Problem:
 
     method: Attributor
     data: gw.Data
-    source: Inputs
-    space: Inputs
+    source: kit.Inputs
+    space: kit.Inputs
     body: gw.Body | None
 
     @classmethod
     def of(cls, method: Attributor, model: gw.Model, data: gw.Data) -> "Problem":
         """Set up the batch, cutting the model where the method needs it."""
         x = gw.tree.apply(Tensor.detach, data.x)
-        source, layer = Inputs.choose(model, x, method.inputs), method.layer
+        source, layer = kit.Inputs.choose(model, x, method.inputs), method.layer
         if layer is None and method.differentiates and (source.discrete or _table(source)):
             layer = source.embedding()
         if layer is None:
             return cls(method, data, source, source, None)
         body, head = model.split(layer)
         with torch.no_grad():
-            return cls(method, data, source, Inputs.choose(head, body(x), None), body)
+            return cls(method, data, source, kit.Inputs.choose(head, body(x), None), body)
 
     @property
     def model(self) -> gw.Model:
@@ -239,7 +238,7 @@ class Problem:
         )
 
 
-def _table(source: Inputs) -> bool:
+def _table(source: kit.Inputs) -> bool:
     return source.model.hints.owners is not None and isinstance(source.x, Tensor)
 
 
@@ -286,3 +285,17 @@ def gradients(scores: Tensor, leaves: list[Tensor]) -> list[Tensor]:
     return [
         wide(torch.stack(g, 1) if last else g[0].unsqueeze(1)) for g in zip(*found, strict=True)
     ]
+
+
+def _by_length(model: gw.Model, x: Any) -> list[tuple[Tensor, int]]:
+    """Group the rows of tokenized texts by length, and give the width that each group needs."""
+    if not (hasattr(model.reader, "tokens") and isinstance(x, dict) and "attention_mask" in x):
+        return []
+    mask = x["attention_mask"]
+    if any(tensor.shape != mask.shape for tensor in gw.tree.leaves(x)):
+        return []
+    lengths = (mask != 0).cumsum(1).argmax(1) + 1
+    sizes = (1.5 * lengths.clamp(min=8).log2()).ceil()  # Each group is up to 1.6 times as long.
+    groups = [(sizes == size).nonzero()[:, 0] for size in sizes.unique()]
+    widths = [int(lengths[rows].max()) for rows in groups[:-1]]
+    return list(zip(groups, [*widths, mask.shape[1]], strict=True))

@@ -6,27 +6,9 @@ import torch
 from torch import Tensor, nn
 
 import glasswork as gw
-from glasswork import kit
 
 _DIRECTIONS, _LARGEST_DEVIATION = 16, 4.0
 _CHANNELS, _GRID = (16, 32, 64), 4
-
-
-def standardise(
-    table: Tensor, rows: Tensor, columns: gw.Columns | None
-) -> tuple[kit.TableEncoder, Tensor]:
-    """Fit a table's encoder on some of its rows, and give it with all rows encoded."""
-    if (columns is not None and columns.levels) or bool(table.sum().isnan()):
-        encoder = kit.TableEncoder.fit(table[rows], columns).to(table.device)
-        return encoder, encoder(table)
-    # With nothing to expand or impute, two rows of the same mean and variance fit it as well.
-    table = table.float()
-    seen = table.index_select(0, rows).sub_(origin := table[rows[0]])
-    mean = seen.mean(0)
-    deviation = seen.sub_(mean).square_().mean(0).sqrt().double()
-    pair = (origin + mean).double() + torch.stack([-deviation, deviation])
-    encoder = kit.TableEncoder.fit(pair, columns).to(table.device)
-    return encoder, (table - encoder.mean).div_(encoder.scale)
 
 
 @gw.saveable("bottleneck.damping")

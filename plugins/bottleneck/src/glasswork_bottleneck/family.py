@@ -27,7 +27,9 @@ class ConceptBottleneck(gw.Family):
     name: ClassVar[str] = "concept_bottleneck"
     needs: ClassVar[tuple[str, ...]] = ("y", "concepts")
 
-    backbone: Any = gw.setting(None, "A model that encodes one view, or a dict by modality.")
+    backbone: gw.Model | Any = gw.setting(
+        None, "A model that encodes one view, or a dict by modality."
+    )
     layer: str | Mapping[str, str] | None = gw.setting(
         None, "Where to cut the backbone. By default before its classifier."
     )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_bottleneck.encoders import Damping, Pixels, standardise
+from glasswork_bottleneck.encoders import Damping, Pixels
 from glasswork_bottleneck.inputs import NoViewsError, Source
 from glasswork_bottleneck.kinds import Router
 from glasswork_bottleneck.views import Packed
@@ -171,8 +171,9 @@ class Rows:
             raise gw.DataError(f"No training row has a view of {source.name!r}.")
         first: nn.Module | None = features
         if first is None:
-            first, table = standardise(kept.values, seen, source.columns)
-            kept = kept.map(lambda _: table)
+            training = kept.values.index_select(0, seen)
+            first = kit.TableEncoder.fit(training, source.columns).to(training.device)
+            kept = kept.map(first)
         damping = Damping.fit(kept.values[seen[:: -(-len(seen) // _DAMPING_SAMPLE)]])
         kept = kept.map(damping)
         router = None

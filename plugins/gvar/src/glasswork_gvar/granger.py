@@ -30,7 +30,7 @@ class Granger(gw.Explainer):
     confidence: float = gw.setting(
         0.95, "One minus the highest false discovery rate of the tests.", at_least=0.5, below=1
     )
-    backward: Any = gw.setting(
+    backward: gw.Model | Any = gw.setting(
         None, "For forward_backward: your forecaster, trained on the reversed series."
     )
     seed: int = gw.setting(0, "Seeds the halves on which stability is measured.", at_least=0)

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork import kit
+from glasswork.kit import Site, sites
 from glasswork_interventions.columns import codes_of, columns_of, labelled
 from glasswork_interventions.model import Cut, EditWarning, ProbedModel, Tap
 from glasswork_interventions.probe import Examples, Probe, base_rates, fit_probe
 from glasswork_interventions.reports import ProbeReport
-from glasswork_interventions.site import Site, sites
 from glasswork_interventions.steering import Appended, Distance, Nearest
 from glasswork_interventions.study import Labelled, Study
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork import kit
+from glasswork.kit import Site, sites
 from glasswork_interventions import strategies
 from glasswork_interventions.concept_probe import Probing, Readings, assemble, joined
 from glasswork_interventions.model import Cut, Intervener, ProbedModel, Tap
 from glasswork_interventions.outcome import Outcome
 from glasswork_interventions.reports import ProbeReport, TuningReport
-from glasswork_interventions.site import Site, sites
 from glasswork_interventions.steering import Appended, Edit, Nearest
 from glasswork_interventions.study import Cache, Labelled, Study
 from glasswork_interventions.training import Checked, reaching, trainable, tune, usual_rate

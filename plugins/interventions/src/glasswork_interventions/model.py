@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork import kit
+from glasswork.kit import Site
 from glasswork_interventions.columns import columns_of
 from glasswork_interventions.probe import Probe
 from glasswork_interventions.reports import Intervention
-from glasswork_interventions.site import Site
 from glasswork_interventions.steering import Appended, Edit, Nearest
 
 

@@ -59,9 +59,15 @@ class VaDeSC(gw.Family):
     survival_weight: float = gw.setting(
         10.0, "The weight of the survival likelihood. 1 gives the plain bound.", at_least=1
     )
-    encoder: Any = gw.setting(None, "Your own untrained module, from inputs to one vector a row.")
-    decoder: Any = gw.setting(None, "Your own module, from the encoder's output back to its input.")
-    backbone: Any = gw.setting(None, "A pretrained model or module that gives the features.")
+    encoder: torch.nn.Module | Any = gw.setting(
+        None, "Your own untrained module, from inputs to one vector a row."
+    )
+    decoder: torch.nn.Module | Any = gw.setting(
+        None, "Your own module, from the encoder's output back to its input."
+    )
+    backbone: gw.Model | Any = gw.setting(
+        None, "A pretrained model or module that gives the features."
+    )
     layer: str | None = gw.setting(
         None, "The backbone's layer. By default the one before its head."
     )

@@ -171,20 +171,6 @@ class Inputs:
         return value.to(like).expand(-1, *row).unsqueeze(0 if background else 1)
 
 
-def by_length(model: gw.Model, x: Any) -> list[tuple[Tensor, int]]:
-    """Group the rows of tokenized texts by length, and give the width that each group needs."""
-    if not (hasattr(model.reader, "tokens") and isinstance(x, dict) and "attention_mask" in x):
-        return []
-    mask = x["attention_mask"]
-    if any(tensor.shape != mask.shape for tensor in gw.tree.leaves(x)):
-        return []
-    lengths = (mask != 0).cumsum(1).argmax(1) + 1
-    sizes = (1.5 * lengths.clamp(min=8).log2()).ceil()  # Each group is up to 1.6 times as long.
-    groups = [(sizes == size).nonzero()[:, 0] for size in sizes.unique()]
-    widths = [int(lengths[rows].max()) for rows in groups[:-1]]
-    return list(zip(groups, [*widths, mask.shape[1]], strict=True))
-
-
 def _masks(tensor: Tensor, ids: list[tuple[str, Tensor]]) -> bool:
     """Tell whether a real-valued tensor is a mask of zeros and ones beside token ids."""
     beside = bool(ids) and tensor.shape == ids[0][1].shape and tensor.ndim > 1

@@ -1,4 +1,4 @@
-"""The place in a network that is probed and edited, and the places worth trying."""
+"""A place in a network that is read or edited, and the places worth trying."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import glasswork as gw
-from glasswork import kit
+from glasswork.kit._features import channel_axis, pool, token_mask
 
 _MOST_CANDIDATES = 8
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
@@ -37,12 +37,12 @@ class Site:
 
     def mask(self, x: Any, value: Tensor) -> Tensor | None:
         """Mark the real tokens, if the activation is a padded sequence."""
-        return kit.token_mask(x, value) if self.channels == -1 else None
+        return token_mask(x, value) if self.channels == -1 else None
 
     def pool(self, value: Tensor, mask: Tensor | None) -> Tensor:
         """Average over positions, to (N, C) in at least float32."""
         precise = value.to(torch.promote_types(value.dtype, torch.float32), copy=value.ndim <= 2)
-        return kit.pool(precise, self.channels, mask)
+        return pool(precise, self.channels, mask)
 
     def read(self, x: Any, value: Tensor) -> Tensor:
         """Pool what the layer returned for the inputs `x`."""
@@ -79,11 +79,11 @@ def sites(model: gw.Model, x: Any, layer: str | None) -> list[Site]:
         if axes:
             value = torch.empty(call.shape, device="meta").movedim(axes[0], 0)
             earlier = [_module(model, other) for other in calls[: calls.index(call) + 1]]
-            channels = kit.channel_axis(value, earlier)
+            channels = channel_axis(value, earlier)
             found.append(Site(layer or call.address, axes[0], channels % value.ndim - value.ndim))
     if not found:
         raise gw.LayerError(
-            "Found no hidden layer to probe. The model must be an nn.Module with layers before its "
+            "Found no hidden layer. The model must be an nn.Module with layers before its "
             "last; name one of model.layers() with layer=."
         )
     step = max((len(found) - 1) / (_MOST_CANDIDATES - 1), 1)
