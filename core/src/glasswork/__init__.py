@@ -3,6 +3,7 @@
 from glasswork import tree
 from glasswork._columns import Columns
 from glasswork._data import Data
+from glasswork._difference import difference
 from glasswork._errors import (
     DataError,
     FileError,
@@ -74,6 +75,7 @@ __all__ = [
     "Target",
     "TrainingError",
     "__version__",
+    "difference",
     "edit",
     "explain",
     "explain_into",

@@ -76,6 +76,11 @@ class Decoder:
                 found = getattr(base, field)
             if found:
                 return found
+        if field == "call":
+            raise FileError(
+                "The way this model is called is code, which files do not hold. Build the model as "
+                "before and pass it, as in gw.load(path, base=treated - control)."
+            )
         argument = "outputs" if field == "select" else "preprocess"
         raise FileError(
             f"The model's {argument}= is code, which files do not hold. Wrap the module as before "

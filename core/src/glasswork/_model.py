@@ -164,6 +164,12 @@ class Model:
         outputs = {name: self.outputs.get(name, Output(name))}
         return self.recast(Model, outputs=outputs, report=None, cache=self._scoped("output", name))
 
+    def __sub__(self, other: "Model") -> "Model":
+        """Return the difference of the two default outputs as a Model. See `difference`."""
+        from glasswork._difference import difference
+
+        return difference(self, other)
+
     def _scoped(self, *scope: Hashable) -> tuple[Cache, Hashable] | None:
         return self._cache and (self._cache[0], (self._cache[1], scope))
 

@@ -69,6 +69,8 @@ class Target:
         scores = _per_class(spec, output)
         rows, shape = len(scores), tuple(scores.shape[1:])
         classes = shape[0 if len(shape) > 2 else -1]  # A segmentation has its classes first.
+        if spec.kind == "values" and classes == 1 and spec.classes and len(spec.classes) == 2:
+            spec = attrs.evolve(spec, classes=spec.classes[1:])  # A difference of single logits.
         if spec.classes and len(spec.classes) != classes:
             raise SettingsError(f"classes has {len(spec.classes)} names for {classes} classes.")
         if target is None and targets is None and spec.kind == "embedding":
