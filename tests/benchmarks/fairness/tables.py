@@ -47,28 +47,46 @@ def network(features):
     return nn.Sequential(*layers, nn.Linear(32, 1), nn.Sigmoid())
 
 
-def train(module, training, validation, epochs=14, size=512):
-    """Train on a one-cycle schedule, and keep the epoch with the lowest validation loss."""
-    size = min(size, len(training) // 24)
-    steps = len(training) // size
+def _loss(module, data, rows=slice(None)):
+    return nn.functional.binary_cross_entropy(module(data.x[rows])[:, 0], data.y[rows].float())
+
+
+def _epoch(module, optimizer, training, validation, batches, after_step=lambda: None):
+    """Take a step for each batch, and give the validation loss."""
+    module.train()
+    for rows in batches:
+        optimizer.zero_grad()
+        _loss(module, training, rows).backward()
+        optimizer.step()
+        after_step()
+    with torch.no_grad():
+        return _loss(module.eval(), validation).item()
+
+
+def on_plateaus(module, training, validation):
+    """Train as the thesis does, to the last epoch, but stop once the rate has fallen to 1e-5."""
+    optimizer = torch.optim.Adam(module.parameters(), 1e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=10)
+    while schedule.get_last_lr()[0] > 2e-5:
+        batches = torch.randperm(len(training)).split(64)
+        schedule.step(_epoch(module, optimizer, training, validation, batches))
+    return module.state_dict()
+
+
+def one_cycle(module, training, validation, epochs=14):
+    """Train in an eighth of the time, and keep the epoch with the lowest validation loss."""
+    steps, kept = len(training) // 512, []
     optimizer = torch.optim.Adam(module.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 8e-3, total_steps=epochs * steps)
-
-    def loss(x, y):
-        return nn.functional.binary_cross_entropy(module(x)[:, 0], y.float())
-
-    kept = []
     for _ in range(epochs):
-        module.train()
-        for rows in torch.randperm(len(training)).tensor_split(steps):
-            optimizer.zero_grad()
-            loss(training.x[rows], training.y[rows]).backward()
-            optimizer.step()
-            schedule.step()
-        module.eval()
-        with torch.no_grad():
-            kept.append((loss(validation.x, validation.y), copy.deepcopy(module.state_dict())))
+        batches = torch.randperm(len(training)).tensor_split(steps)
+        loss = _epoch(module, optimizer, training, validation, batches, schedule.step)
+        kept.append((loss, copy.deepcopy(module.state_dict())))
     return min(kept, key=lambda pair: pair[0])[1]
+
+
+# One cycle reaches the thesis's accuracy on Adult and Bank, but not on COMPAS.
+TRAINING = {"adult": one_cycle, "bank": one_cycle, "compas": on_plateaus}
 
 
 def case(name, seed, without=()):
@@ -83,7 +101,8 @@ def case(name, seed, without=()):
     everyone = gw.Data(x, y=torch.tensor(y), protected=protected)
     training, validation, test = map(everyone.take, parts)
     torch.manual_seed(seed)
-    module, path = network(x.shape[1]), CACHE / f"{'-'.join([name, *without])}-{seed}.pt"
+    module, train = network(x.shape[1]), TRAINING[name]
+    path = CACHE / f"{'-'.join([train.__name__, name, *without])}-{seed}.pt"
     if not path.exists():
         CACHE.mkdir(exist_ok=True)
         torch.save(train(module, training, validation), path)

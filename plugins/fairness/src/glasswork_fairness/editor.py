@@ -11,12 +11,13 @@ from torch.jit import ScriptModule
 import glasswork as gw
 from glasswork_fairness import rates as stats
 from glasswork_fairness.audit import Decided, GroupRates
+from glasswork_fairness.evidence import Rows
 from glasswork_fairness.groups import Cells
 from glasswork_fairness.passes import Passes
 from glasswork_fairness.published import PublishedSearch
 from glasswork_fairness.report import Repair, verdict_of
 from glasswork_fairness.score import Decision
-from glasswork_fairness.search import Goal, Rows, Search
+from glasswork_fairness.search import Goal, Search
 from glasswork_fairness.settings import IntervalMethod
 from glasswork_fairness.units import LAYER, Network
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
+from glasswork_fairness import membership
 from glasswork_fairness.editor import Debiaser, Job
 from glasswork_fairness.groups import Floats
 from glasswork_fairness.lagrangian import Lagrangian
@@ -66,7 +67,7 @@ class BiasFinetuning(Debiaser):
 
     def repair(self, job: Job) -> dict[str, Any]:
         """Take gradient steps, then go back to the best weights."""
-        module, _, layers, passes, search = job
+        module, network, layers, passes, search = job
         trained: list[Tensor] = [
             parameter.requires_grad_()
             for name, parameter in module.named_parameters()
@@ -78,9 +79,13 @@ class BiasFinetuning(Debiaser):
         weights = Weights(trained)
         if isinstance(search, PublishedSearch):
             self._published(weights, passes, search)
-        elif not (search.on_aim(search.start) or self._balanced(weights, passes, search)):
-            weights.restart(adam=True, rescale=True)
-            self._balanced(weights, passes, search)
+        elif search.needed:
+            sites = [s for s in network.sites if any(within(s.name, layer) for layer in layers)]
+            members = search.smooth.members(search.rows.taught)
+            likely = membership.chances(passes, sites, members)
+            if not self._balanced(weights, passes, search, likely):
+                weights.restart(adam=True, rescale=True)
+                self._balanced(weights, passes, search, members)
         weights.restore()
         return {}
 
@@ -92,18 +97,16 @@ class BiasFinetuning(Debiaser):
             for i in generator.permutation(len(edges) - 1):
                 yield slice(int(edges[i]), int(edges[i + 1]))
 
-    def _balanced(self, weights: Weights, passes: Passes, search: Search) -> bool:
+    def _balanced(self, weights: Weights, passes: Passes, search: Search, members: Floats) -> bool:
         """Minimise the objective under the constraint. Tell whether the gap became tolerable."""
         rows, steps, rate = search.rows.taught, self.steps or _STEPS, self.learning_rate or 0.0
         batches, before = self._batches(rows, min(max(rows // 8, 32), 512)), len(search.history)
-        lagrangian, search.idle = Lagrangian(search), 0
+        lagrangian, search.idle = Lagrangian(search, members), 0
         reading, arrived, tolerable = search.start, False, False
         with gw.progress(self.name, steps) as advance:
             for step, batch in zip(range(1, steps + 1), batches, strict=False):
-                scores, direction = (
-                    _backward(passes, batch, lagrangian.slopes, 1 / rows),
-                    weights.direction(),
-                )
+                scores = _backward(passes, batch, lagrangian.slopes, 1 / rows)
+                direction = weights.direction()
                 if self.learning_rate is None and step % _CHECK == 1:
                     effect = functools.partial(_moved, passes, batch, scores, reading)
                     rate = min(weights.rate_for(direction, effect, rate), rate or math.inf)

@@ -9,6 +9,7 @@ from glasswork_fairness.smooth import density
 
 _PUSH = 10.0  # The force for a unit of gap.
 _MEMORY = 0.05  # The most that a step adds to a multiplier. More would overshoot a wide gap.
+_FAINTEST = 0.3  # A force grows as its group gets harder to recognise, but only down to this.
 
 
 class Lagrangian:
@@ -19,10 +20,16 @@ class Lagrangian:
     to the threshold.
     """
 
-    def __init__(self, search: Search) -> None:
-        self.search, totals = search, search.rows.totals
-        self._mass = search.objective.mass * len(search.rows.cells) / search.rows.taught
+    def __init__(self, search: Search, members: Floats) -> None:
+        """`members` has the (groups, taught rows) chances by which a group's force is spread."""
+        self.search, totals, taught = search, search.rows.totals, search.rows.taught
+        self._mass = search.objective.mass * len(search.rows.cells) / taught
         self._shares = np.nan_to_num(totals / np.nansum(totals, 1, keepdims=True))
+        self._members, self._counted = members, search.smooth.counted[:, :taught]
+        share = members.mean(1)
+        explained = members.var(1) / np.maximum(share * (1 - share), 1e-12)
+        spread = self._counted @ members.T * np.maximum(explained, _FAINTEST)
+        self._strength = self._shares / np.maximum(spread, 1e-12)
         self._multipliers = np.zeros((*totals.shape, search.rows.groups))
         self.reset(search.start)
 
@@ -48,14 +55,10 @@ class Lagrangian:
 
     def slopes(self, scores: Floats, batch: slice) -> Floats:
         """Give the loss's derivative by each score of a minibatch."""
-        smooth, unit, values = (
-            self.search.smooth,
-            self._reading.unit,
-            self._calibrated(scores, batch),
-        )
+        unit, values = self._reading.unit, self._calibrated(scores, batch)
         pairs = np.maximum(self._multipliers + _PUSH * self._overshoot(), 0)
-        forces = ((pairs - pairs.swapaxes(1, 2)) * self._shares[:, None]).sum(2) * self._shares
-        force = (forces[:, smooth.groups[batch]] * smooth.parts[:, batch]).sum(0)
+        forces = ((pairs - pairs.swapaxes(1, 2)) * self._shares[:, None]).sum(2) * self._strength
+        force = (forces @ self._members[:, batch] * self._counted[:, batch]).sum(0)
         slopes = self._mass[batch] * (sigmoid(values) - self.search.objective.chance[batch])
         slopes += force * unit**2 * density(values, unit)
         return self._reading.slope * (slopes - float(slopes.mean()))

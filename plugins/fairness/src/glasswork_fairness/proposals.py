@@ -1,6 +1,7 @@
 """A quadratic model of what pruning does to the loss and the rates, which proposes what to try."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,14 @@ _LEAST_GAIN = 5e-5
 _HIGHEST_PRICE = 100.0
 
 
+class Chain(NamedTuple):
+    """Units to switch, the price of a unit of violation at the last one, and the promised gain."""
+
+    units: list[int]
+    price: float
+    gain: float
+
+
 class Proposals:
     """Adds up first-order effects to predict the loss and the rates for any set of switches.
 
@@ -29,7 +38,7 @@ class Proposals:
         values, smooth, objective = reading.values[:count], search.smooth, search.objective
         mass, fitted = objective.mass[:count] / objective.mass[:count].sum(), sigmoid(values)
         curvature = mass * fitted * (1 - fitted) + 1e-12
-        parts = smooth.parts[:, None, :count] * (np.c_[: smooth.size] == smooth.groups[:count])
+        parts = smooth.parts[:, None, :count] * smooth.members(count)
         parts /= np.maximum(parts.sum(-1, keepdims=True), 1e-12)
         moves = parts.reshape(-1, count) * (search.gain * density(values, reading.unit))
         sums = np.vstack([mass * (fitted - objective.chance[:count]), moves])
@@ -58,42 +67,39 @@ class Proposals:
             self._costs += _squares(drifts) / 2
             self._effects = np.hstack([self._effects, drifts])
 
-    def chain(self, price: float, goal: float, barred: Any) -> tuple[list[int], float]:
+    def chain(self, price: float, goal: float, barred: Any) -> Chain:
         """Pick switches one by one until the violation is down to `goal`.
 
         Each pick lowers `loss + price * violation` most. The price rises whenever none would, so
-        the gap is bought where it is cheapest. Gives the units and the final price.
+        the gap is bought where it is cheapest.
         """
         costs, rates = np.where(barred[self._units], np.inf, self._costs), self.rates
-        picked, now = list[int](), self.search.violation(rates)
+        picked, spent = list[int](), 0.0
+        first = now = self.search.violation(rates)
         while np.isfinite(costs).any():
             after = self.search.violation(rates + self._shifts)
-            while (gains := price * (now - after) - costs).max() < _LEAST_GAIN:
-                if now <= goal or price >= _HIGHEST_PRICE:
-                    return picked, price
-                price *= 1.25
-            picked.append(int(self._units[best := int(gains.argmax())]))
-            rates, now = rates + self._shifts[best], after[best]
+            gains = price * (now - after) - costs
+            while gains.max() < _LEAST_GAIN and now > goal and price < _HIGHEST_PRICE:
+                price *= 1.3
+                gains = price * (now - after) - costs
+            if gains[best := int(gains.argmax())] < _LEAST_GAIN:
+                break
+            picked.append(int(self._units[best]))
+            rates, now, spent = rates + self._shifts[best], after[best], spent + costs[best]
             costs = costs + self._effects @ self._effects[best]
             costs[best] = np.inf
             if goal > 0 and now <= goal:  # At the end, go on while a switch regains accuracy.
                 break
-        return picked, price
+        return Chain(picked, price, price * (first - now) - spent)
 
-    def sets(
-        self, count: int, price: float, goal: float, barred: Any
-    ) -> tuple[list[list[int]], float]:
-        """Give different chains with their first halves, and the first chain's price."""
-        sets, prices, barred = list[list[int]](), [], barred.copy()
-        while len(sets) < count:
-            chain, reached = self.chain(price, goal, barred)
-            if not chain:
-                break
-            half = chain[: len(chain) // 2]
-            sets += [chain, half] if half else [chain]
-            prices.append(reached)
-            barred[half or chain] = True
-        return sets[:count], prices[0] if prices else price
+    def sets(self, first: Chain, price: float, goal: float, barred: Any) -> Iterator[list[int]]:
+        """Yield a chain and its first half, and then the same for chains without those halves."""
+        units, barred = first.units, barred.copy()
+        while units:
+            half = units[: len(units) // 2]
+            yield from [units, half] if half else [units]
+            barred[half or units] = True
+            units = self.chain(price, goal, barred).units
 
 
 def _squares(effects: NDArray[np.float32]) -> Any:

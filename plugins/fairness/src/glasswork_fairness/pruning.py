@@ -1,6 +1,8 @@
 """Debiasing by pruning units (Algorithm 4 of the thesis)."""
 
 import math
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any, ClassVar
 
 import attrs
@@ -10,7 +12,7 @@ import torch
 import glasswork as gw
 from glasswork_fairness.editor import Debiaser, Job
 from glasswork_fairness.gates import Closed, Gates
-from glasswork_fairness.proposals import Proposals
+from glasswork_fairness.proposals import Chain, Proposals
 from glasswork_fairness.published import PublishedSearch
 from glasswork_fairness.search import Reading, Search
 from glasswork_fairness.units import GRANULARITY, Granularity, Network
@@ -18,6 +20,7 @@ from glasswork_fairness.units import GRANULARITY, Granularity, Network
 _STEPS, _PUBLISHED_STEPS = 60, 400
 _MOST_EFFECTS, _MOST_ROWS = 2**26, 8192  # Of the table of effects, from which proposals are made.
 _LOWEST_PRICE = 0.02
+_ENOUGH = 0.5  # The share of its promised gain at which a set ends the round.
 _STRIDES = 6  # A round sets out to close at most this fraction of the gap.
 
 
@@ -35,7 +38,7 @@ class BiasPruning(Debiaser):
     steps: int | None = gw.setting(
         None, "The most rounds of pruning: 60, or 400 under the published rule.", at_least=1
     )
-    candidates: int = gw.setting(4, "Sets of units that each round tries for real.", at_least=1)
+    candidates: int = gw.setting(4, "The most sets of units that a round tries for real.", at_least=1)
     patience: int = gw.setting(
         4, "Rounds without progress after which to stop; twice as many off target.", at_least=1
     )
@@ -71,7 +74,7 @@ class BiasPruning(Debiaser):
         """Propose sets of units from first-order effects, and keep the best in a real pass."""
         best = closed = np.zeros(gates.size, bool)
         reading, price, idle, arrived = search.start, _LOWEST_PRICE, 0, False
-        if search.on_aim(reading):
+        if not search.needed:
             return best
         nearest = search.violation(reading.rates)
         stride = longest = max(nearest / _STRIDES, 0.01)
@@ -84,9 +87,12 @@ class BiasPruning(Debiaser):
                     proposals = Proposals(search, reading, effects)
                     del effects
                 goal = max(search.violation(reading.rates) - stride, 0)
-                sets, price = proposals.sets(self.candidates, price, goal, barred)
-                idle += 1
-                if found := _best_of(sets, closed, reading, price, gates, search):
+                if not (chain := proposals.chain(price, goal, barred)).units:
+                    break
+                sets = islice(proposals.sets(chain, price, goal, barred), self.candidates)
+                price, idle = chain.price, idle + 1
+                found, tried = _best_of(sets, closed, reading, chain, gates, search)
+                if found:
                     (closed, reading), proposals, barred = found, None, np.zeros_like(closed)
                     stride, price = min(1.5 * stride, longest), max(price / 2, _LOWEST_PRICE)
                     arrived = arrived or search.on_aim(reading)
@@ -95,10 +101,10 @@ class BiasPruning(Debiaser):
                     if (now := search.violation(reading.rates)) < nearest - longest / 20:
                         nearest, idle = now, 0
                 else:
-                    barred[[units[0] for units in sets]] = True
+                    barred[tried] = True
                     stride /= 2
                 advance(1)
-                if not sets or idle >= self.patience * (1 if arrived else 2):
+                if idle >= self.patience * (1 if arrived else 2):
                     break
         return best
 
@@ -130,16 +136,24 @@ def _switched(closed: Closed, units: Any) -> Closed:
 
 
 def _best_of(
-    sets: list[list[int]], closed: Closed, now: Reading, price: float, gates: Gates, search: Search
-) -> tuple[Closed, Reading] | None:
-    """Try each set of switches in a real pass, and give the best if it beats the present state."""
-    best, least = None, now.loss + price * search.violation(now.rates)
+    sets: Iterable[list[int]],
+    closed: Closed,
+    now: Reading,
+    chain: Chain,
+    gates: Gates,
+    search: Search,
+) -> tuple[tuple[Closed, Reading] | None, list[int]]:
+    """Try sets of switches in real passes. Give the best if it gains, and each set's first unit."""
+    best, most, tried = None, 0.0, []
     for units in sets:
-        option = _switched(closed, units)
-        scores, drift = gates.scores(option)
+        tried.append(units[0])
+        scores, drift = gates.scores(option := _switched(closed, units))
         if option.any() and np.isfinite(scores).all():
             reading = search.read(scores, drift)
-            cost = reading.loss + price * search.violation(now.rates + reading.smooth - now.smooth)
-            if cost < least:
-                best, least = (option, reading), cost
-    return best
+            after = search.violation(now.rates + reading.smooth - now.smooth)
+            gain = now.loss - reading.loss + chain.price * (search.violation(now.rates) - after)
+            if gain > most:
+                best, most = (option, reading), gain
+        if most > _ENOUGH * chain.gain:
+            break
+    return best, tried

@@ -4,8 +4,9 @@ import numpy as np
 
 from glasswork_fairness import rates as stats
 from glasswork_fairness import threshold
+from glasswork_fairness.evidence import Rows
 from glasswork_fairness.groups import Floats
-from glasswork_fairness.search import Candidate, Goal, Rows
+from glasswork_fairness.search import Candidate, Goal
 
 _PROBABILITIES = np.arange(1, 100) / 100
 _CUTS = np.concatenate([[-1e3], np.log(_PROBABILITIES / (1 - _PROBABILITIES)), [1e3]])

@@ -7,9 +7,9 @@ import numpy as np
 
 from glasswork_fairness import rates as stats
 from glasswork_fairness import threshold
-from glasswork_fairness.groups import Floats, Ints
+from glasswork_fairness.evidence import Evidence, Rows
+from glasswork_fairness.groups import Floats
 from glasswork_fairness.objective import Objective, sigmoid
-from glasswork_fairness.rates import COMPARED, LABELS, Metric
 from glasswork_fairness.smooth import Smooth, density
 
 _STEP = 0.04
@@ -67,28 +67,6 @@ class Reading(NamedTuple):
     drift: float
 
 
-class Rows:
-    """The cells of the search rows, and the rates that a metric compares on them."""
-
-    def __init__(self, cells: Ints, known: Any, metric: Metric, taught: int) -> None:
-        """`known` marks the (3, groups) defined rates. For `taught`, see `Smooth`."""
-        self.cells, self.known, self.metric, self.taught = cells, known, metric, taught
-        self.groups, self.compared = known.shape[1], COMPARED[metric]
-        self.sizes = np.bincount(cells, minlength=2 * self.groups).reshape(-1, 2).astype(float)
-        self.totals = np.where(known, stats.by_rate(self.sizes), np.nan)[self.compared]
-
-    def rates(self, selected: Floats) -> Floats:
-        """Map the selected rows of each (..., group, label) to (..., compared rates, groups)."""
-        return stats.by_rate(selected)[..., self.compared, :] / self.totals
-
-    def errors(self, rates: Floats) -> Floats:
-        """Give each rate's standard error, were the groups alike."""
-        pooled = np.nansum(rates * self.totals, 1) / np.nansum(self.totals, 1)
-        pooled = np.clip(pooled, 0.05, 0.95)[:, None]
-        errors: Floats = np.sqrt(pooled * (1 - pooled) / self.totals)
-        return errors
-
-
 class Goal(NamedTuple):
     """What the user asked for. `held_out` is the ratio of held-out rows to search rows."""
 
@@ -139,6 +117,7 @@ class Search:
         floor: The least balanced accuracy of a candidate.
         gain: How much faster real rates move than the smooth ones.
         start: The reading of the original network.
+        needed: Whether its gap is wider than the aim, and than chance would make it.
         history: Every candidate, from the original network.
         best: The best one.
         idle: The candidates since the last real gain in merit.
@@ -146,21 +125,21 @@ class Search:
 
     def __init__(self, rows: Rows, scores: Floats, goal: Goal) -> None:
         self.rows, self.objective = rows, Objective.of(scores, rows.cells)
-        expected = self.objective.expected
-        counted = LABELS[rows.compared] @ np.stack([1 - expected, expected])
-        self.smooth = Smooth(rows.cells // 2, rows.groups, counted, rows.taught)
         self._bandwidth = float(np.clip(_BANDWIDTH * (1000 / len(scores)) ** (1 / 3), _STEP, 0.5))
         middles = np.append(_GRID, _GRID[-1] + _STEP) - _STEP / 2
         self._soften = sigmoid((middles - _GRID[:, None]) / self._bandwidth)
         *_, values, unit = self._calibrated(scores)
-        self._first = sigmoid(values / unit)
+        self._first, decided = sigmoid(values / unit), sigmoid(values / (unit * self._bandwidth))
+        self._evidence = evidence = Evidence(rows, self.objective.expected, decided)
+        counted, errors = evidence.expected, evidence.errors
+        self.smooth = Smooth(rows.cells // 2, rows.groups, counted, rows.taught)
         sharp, wide = (density(values, unit * w) @ counted.sum(0) for w in (self._bandwidth, 1))
         self.gain = float(np.clip(sharp / max(wide, 1e-12), 1, 2))
         self.start = self.read(scores)
-        errors = rows.errors(self.start.rates)
-        self.aim, self.history = goal.aim(errors), list[Candidate]()
+        self.aim, self.history = goal.aim(evidence.plain_errors), list[Candidate]()
         self._slack = np.fmax(self.aim / 2, _chance_part(self.start.rates, errors))
         self._allowed = np.fmax(np.fmax(goal.tolerance / 2, errors / 2), self._slack)
+        self.needed = evidence.shows_a_gap(self.start.rates) and not self.on_aim(self.start)
         self.best = self.original = self._record(0, self.start)
         self.idle, self._milestone = 0, self.best.merit
         self.floor = goal.least_accuracy(self.original.accuracy)
@@ -174,10 +153,9 @@ class Search:
         """Calibrate scores, and measure the objective and the rates."""
         (slope, offset, values, unit), rows = self._calibrated(scores), self.rows
         sharp, wide = sigmoid(values / (unit * self._bandwidth)), sigmoid(values / unit)
-        selected = np.bincount(rows.cells, sharp, rows.sizes.size).reshape(-1, 2).astype(float)
         optimism = self.gain * self.smooth.optimism(wide - self._first)
         smooth = self.gain * self.smooth.rates(wide[: rows.taught], slice(rows.taught))
-        rates, loss = rows.rates(selected) - optimism, self.objective.loss(values) + drift
+        rates, loss = self._evidence.rates(sharp) - optimism, self.objective.loss(values) + drift
         return Reading(slope, offset, values, unit, rates, optimism, smooth, loss, drift)
 
     def _record(self, step: int, reading: Reading) -> Candidate:
@@ -185,10 +163,9 @@ class Search:
         rows, objective, size = self.rows, self.objective, len(_GRID)
         steps = np.ceil((reading.values / reading.unit - _GRID[0]) / _STEP)
         bins = np.clip(steps, 0, size).astype(np.int64)
-        binned = threshold.histogram(bins, rows.cells, size, rows.groups)
-        counts = threshold.counts_of(binned)
-        rates, accuracies = rows.rates(counts[..., 1]), stats.accuracy_of(counts)
-        soft = rows.rates(np.tensordot(self._soften, binned, 1))
+        counts = threshold.counts(bins, rows.cells, size, rows.groups)
+        accuracies, binned = stats.accuracy_of(counts), self._evidence.histogram(bins, size + 1)
+        rates, soft = binned[:0:-1].cumsum(0)[::-1], np.tensordot(self._soften, binned, 1)
         gains = np.bincount(bins, objective.mass * (2 * objective.chance - 1), size + 1)
         expected = self._soften @ gains
         merits = expected - _DRIFT * reading.drift
@@ -200,7 +177,7 @@ class Search:
             merits[(accuracies < self.floor) | (accuracies <= 0.5)] = -np.inf
         at = int(np.argmax(merits if self.history and merits.max() > -np.inf else expected))
         cut = (_GRID[at] * reading.unit - reading.offset) / reading.slope
-        found = cut, accuracies[at], stats.gap_of(rates[at]), merits[at]
+        found = cut, accuracies[at], stats.gap_of(rows.rates(counts[at, ..., 1])), merits[at]
         self.history.append(Candidate(step, *map(float, found)))
         return self.history[-1]
 

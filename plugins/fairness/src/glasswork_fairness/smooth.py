@@ -14,12 +14,12 @@ class Smooth:
 
     Attributes:
         groups: Each row's group.
+        counted: The (compared rates, rows) chance that a row counts towards a rate.
         parts: (compared rates, rows) weights, which sum to 1 over a group on either side.
     """
 
     def __init__(self, groups: Ints, size: int, counted: Floats, taught: int) -> None:
-        """`counted` is the (compared rates, rows) chance that a row counts towards a rate."""
-        self.groups, self.size, self.taught = groups, size, taught
+        self.groups, self.size, self.counted, self.taught = groups, size, counted, taught
         self._sides = 2 * groups + (np.arange(len(groups)) >= taught)
         totals = self._sums(counted)
         self.parts = counted / self._spread(totals)
@@ -29,6 +29,10 @@ class Smooth:
         """Sum (rates, rows) values to (rates, groups, 2 sides)."""
         sums = [np.bincount(self._sides[rows], own, 2 * self.size) for own in values]
         return np.stack(sums).reshape(-1, self.size, 2).astype(float)
+
+    def members(self, rows: int) -> Floats:
+        """Give the (groups, rows) indicator of the first rows."""
+        return np.eye(self.size)[:, self.groups[:rows]]
 
     def _spread(self, sums: Floats) -> Floats:
         return sums.reshape(len(sums), -1)[:, self._sides]

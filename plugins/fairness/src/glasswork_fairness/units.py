@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import glasswork as gw
+from glasswork import kit
 
 Granularity = Literal["channels", "positions"]
 
@@ -59,10 +60,22 @@ class Site:
         width = self.shape[1 if self.convolution else -1]
         return self.layer.weight.numel() * math.prod(self.shape) // width  # type: ignore[operator]
 
+    @property
+    def width(self) -> int:
+        """The number of its input features or channels."""
+        shape = self.layer.weight.shape
+        return int(shape[0 if _transposed(self.layer) else 1] * getattr(self.layer, "groups", 1))  # type: ignore[index]
+
+    def _row_axis(self, value: Tensor) -> int:
+        return int(not self.convolution and value.ndim > 2 and self.shape[1] == 1 != self.shape[0])
+
+    def pooled(self, x: Tensor) -> Tensor:
+        """Average the layer's input over positions."""
+        return kit.pool(x.movedim(self._row_axis(x), 0), 1 if self.convolution else -1, None)
+
     def spread(self, values: Tensor, output: Tensor) -> Tensor:
         """Shape (rows or 1, size) values so that they broadcast over the layer's output."""
-        rows = len(values)
-        axis = int(not self.convolution and output.ndim > 2 and self.shape[1] == 1 != self.shape[0])
+        rows, axis = len(values), self._row_axis(output)
         if output.shape[axis] % rows:  # The layer does not work on rows; it makes a shared table.
             values = values.mean(0, keepdim=True)
         elif 1 < rows < output.shape[axis]:
