@@ -39,7 +39,7 @@ class Data:
         y: Labels or regression targets.
         concepts: Concept labels, one column each.
         protected: The protected attribute, in one column or several.
-        time: Observed times.
+        time: Observed times. Runs shaped (runs, steps, ...) may share one row of them.
         event: Whether the event was seen at `time`.
         subject: Marks the rows of one patient. Splits keep them together.
         ids: Row ids for results. By default a frame's index, or the rows' positions.
@@ -73,6 +73,11 @@ class Data:
             )
         if self.size == 0:
             raise DataError("x has no rows.")
+        if self.time is not None:
+            first = next(iter(self.x.values())) if isinstance(self.x, Mapping) else self.x
+            shape = getattr(first, "shape", ())
+            if len(shape) > 2 and shape[0] != shape[1] == length(self.time, "time"):
+                self._share_times(_as_ids(self.time), shape[0])
         for name, value in self._beside.items():
             if isinstance(self.x, DataLoader) or self.size is None:
                 raise DataError(
@@ -88,6 +93,10 @@ class Data:
                         f"x and {name} have the same index in a different order. Align them, "
                         f"with {name}.loc[x.index], or pass {name}.to_numpy() to go by position."
                     )
+
+    def _share_times(self, steps: NDArray[Any], runs: int) -> None:
+        if steps.ndim == 1:
+            object.__setattr__(self, "time", np.tile(steps, (runs, 1)))
 
     @classmethod
     def of(cls, data: Any) -> "Data":
