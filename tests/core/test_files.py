@@ -1,7 +1,10 @@
 import datetime as dt
+import functools
 import json
+import operator
 import subprocess
 import sys
+import types
 
 import attrs
 import networkx as nx
@@ -10,7 +13,7 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
@@ -41,8 +44,9 @@ def reloaded(value, path, **options):
     return gw.load(path, **options)
 
 
-def forge(path, root, version="1"):
-    tensors = {"json": torch.tensor(list(json.dumps(root).encode()), dtype=torch.uint8)}
+def forge(path, root, version="1", tensors=()):
+    text = torch.tensor(list(json.dumps(root).encode()), dtype=torch.uint8)
+    tensors = dict(tensors, json=text)
     safetensors.torch.save_file(tensors, path, {"glasswork": version, "sha256": _checksum(tensors)})
 
 
@@ -177,6 +181,52 @@ def test_a_file_cannot_name_code(path, root):
     forge(path, root)
     with pytest.raises(gw.FileError):
         gw.load(path, base=models.mlp())
+
+
+def test_an_oversized_file_is_refused_unread(path, monkeypatch):
+    gw.save({"weights": torch.zeros(10_000)}, path)
+    gw.save(["text"] * 1000, wordy := path.with_name("wordy.glass"))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=30_000))
+    monkeypatch.setattr("glasswork._files._checksum", pytest.fail)
+    for file in (path, wordy):
+        with pytest.raises(gw.FileError, match="too large"):
+            gw.load(file)
+
+
+KEYS = ["is", "items", "key", "class", "fields", "dtype", "shape", "text", "number", "members"]
+WORDS = [
+    "tensor",
+    "tuple",
+    "dict",
+    "array",
+    "frame",
+    "graph",
+    "object",
+    "module",
+    "weights",
+    "json",
+]
+WORDS += ["same module", "glasswork.model", "torch.nn.Linear", "<f4", "|O"]
+nodes = st.recursive(
+    st.none() | st.integers() | st.sampled_from(WORDS),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner),
+)
+
+
+@settings(max_examples=150)
+@given(st.data(), nodes)
+def test_a_rewritten_description_loads_or_is_refused(path, data, stranger):
+    gw.save([gw.wrap(models.mlp()), pd.DataFrame({"a": ["x"]})], path)
+    root = json.loads(safetensors.torch.load_file(path)["json"].numpy().tobytes())
+    place = data.draw(st.sampled_from([keys for keys, _ in gw.tree.items(root)]))
+    *outer, last = place[: data.draw(st.integers(1, len(place)))]
+    functools.reduce(operator.getitem, outer, root)[last] = stranger
+    forge(path, root, tensors=safetensors.torch.load(path.read_bytes()))
+    try:
+        loaded = gw.load(path)
+    except gw.GlassworkError as error:
+        loaded = [error, error]
+    assert len(loaded) == 2
 
 
 def test_other_files_are_refused_by_name(path):

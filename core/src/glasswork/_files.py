@@ -22,6 +22,7 @@ from glasswork._model import Model
 from glasswork._wrap import wrap
 
 FORMAT = 1
+_JSON_GROWTH = 30  # Parsed, JSON can take this many times its size.
 
 
 @contextmanager
@@ -61,6 +62,16 @@ def save(value: Any, path: str | PathLike[str]) -> None:
         safetensors.torch.save_file(tensors, draft, header)
 
 
+def _fits(path: str | PathLike[str], size: int) -> None:
+    import psutil
+
+    if size > (memory := psutil.virtual_memory().total):
+        raise FileError(
+            f"{path} is too large: it may need {size / 2**30:.0f} GiB of memory, and this machine "
+            f"has {memory / 2**30:.0f}."
+        )
+
+
 def load(path: str | PathLike[str], *, base: Any = None) -> Any:
     """Load what `save` wrote, on the CPU.
 
@@ -73,6 +84,7 @@ def load(path: str | PathLike[str], *, base: Any = None) -> Any:
     given = base if isinstance(base, list | tuple) else [] if base is None else [base]
     bases = [item if isinstance(item, Model) else wrap(item) for item in given]
     try:
+        _fits(path, Path(path).stat().st_size)
         with safetensors.safe_open(path, framework="pt") as file:
             header = file.metadata() or {}
             if "glasswork" not in header:
@@ -82,6 +94,7 @@ def load(path: str | PathLike[str], *, base: Any = None) -> Any:
                     f"{path} has format {header['glasswork']}, but this Glasswork reads up to "
                     f"{FORMAT}. Upgrade Glasswork."
                 )
+            _fits(path, _JSON_GROWTH * file.get_slice("json").get_shape()[0])
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         if header.get("sha256") != _checksum(tensors):
             raise FileError(f"{path} is damaged: its contents do not match its checksum.")
