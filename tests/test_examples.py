@@ -1,7 +1,8 @@
-"""The demo and the tutorial's plugin."""
+"""The demo, the examples that cross plugins, and the tutorial's plugin."""
 
 import importlib
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +38,22 @@ def test_demo_without_a_network(tmp_path):
     said, page = demo(tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert "Cannot download" in said
     assert "mean radius" in page
+
+
+def example(name, folder, monkeypatch):
+    """Run a script that writes a report, and give its variables."""
+    monkeypatch.setattr(sys, "argv", [name, str(folder / "report.html")])
+    variables = runpy.run_path(str(EXAMPLES / name))
+    assert "could not be shown" not in (folder / "report.html").read_text("utf-8")
+    return variables
+
+
+def test_the_audit_closes_the_gap_and_the_proxy_loses_its_weight(tmp_path, monkeypatch):
+    found = example("audit.py", tmp_path, monkeypatch)
+    before, after = (found["results"][f"Gap {when}"].gap.value for when in ("before", "after"))
+    assert abs(after) < 0.08 < 0.25 < abs(before)
+    proxy = found["advantage"].loc["visits"]
+    assert abs(proxy["after"]) < 0.25 * proxy["before"]
 
 
 def test_the_tutorials_plugin_is_short_and_conforms(monkeypatch):

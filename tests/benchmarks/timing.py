@@ -2,8 +2,11 @@
 
 import os
 import platform
+import re
 import statistics
+import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -43,3 +46,17 @@ def table(header, rows):
         cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
         print("|", " | ".join(cells), "|", flush=True)
     print()
+
+
+def peak_megabytes():
+    """Give this process's peak resident memory, on Linux. `getrusage` would count its parent's."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def main(parts):
+    """Run the parts that the command line names, or all."""
+    if wrong := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"No part {', '.join(wrong)}. Choose among {', '.join(parts)}.")
+    print(machine(), "\n")
+    for name in sys.argv[1:] or parts:
+        parts[name]()

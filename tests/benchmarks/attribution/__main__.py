@@ -1,6 +1,5 @@
 """Attribution beside Captum and shap: python -m tests.benchmarks.attribution [part ...]."""
 
-import sys
 import warnings
 
 from tests.benchmarks import timing
@@ -17,6 +16,4 @@ PARTS = {
 }
 
 warnings.simplefilter("ignore")
-print(timing.machine(), "\n")
-for name in sys.argv[1:] or PARTS:
-    PARTS[name]()
+timing.main(PARTS)

@@ -19,17 +19,16 @@ glasswork.methods()
 print(time.process_time() - started)
 """
 MEMORY = """
-import re, sys, torch, glasswork as gw
+import sys, torch, glasswork as gw
 from torch import nn
-# getrusage would report the peak of the parent process.
-peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+from tests.benchmarks.timing import peak_megabytes as peak
 name, rows, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 net = nn.Sequential(nn.Linear(30, 512), nn.ReLU(), nn.Linear(512, 2))
 setting = "steps" if name == "integrated_gradients" else "samples"
 gw.explain(name, net, torch.randn(2, 30), **{setting: 64})
 before = peak()
 gw.explain(name, net, torch.randn(rows, 30), **{setting: steps})
-print((peak() - before) / 1024)
+print(peak() - before)
 """
 
 

@@ -1,9 +1,7 @@
 """Run the bottleneck's benchmarks: all of them, or the parts named on the command line."""
 
-import sys
-
 from tests.benchmarks.bottleneck import real, speed, synthetic
-from tests.benchmarks.timing import machine
+from tests.benchmarks.timing import main
 
 PARTS = {
     "synthetic": synthetic.main,
@@ -15,6 +13,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    print(machine(), end="\n\n")
-    for part in sys.argv[1:] or PARTS:
-        PARTS[part]()
+    main(PARTS)

@@ -1,7 +1,6 @@
 """The time of a whole fit, beside its test AUROC."""
 
 import functools
-import resource
 from collections import defaultdict
 
 import torch
@@ -13,7 +12,7 @@ from tests import pretrained
 from tests.benchmarks.bottleneck import peers
 from tests.benchmarks.bottleneck.measure import SEEDS, auroc, summary
 from tests.benchmarks.bottleneck.synthetic import halves
-from tests.benchmarks.timing import table, timed
+from tests.benchmarks.timing import peak_megabytes, table, timed
 
 
 def _once(function):
@@ -96,6 +95,6 @@ def stream():
         data = gw.Data(DataLoader(images, 32, shuffle=True), fields=("x", "y", "concepts"))
         fit = functools.partial(gw.fit, "concept_bottleneck", data, backbone=backbone)
         seconds, _ = _once(fit)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        peak = round(peak_megabytes())
         rows.append([count, round(count * 0.602), images.reads, seconds, peak])
     table(["Images", "Their size, MB", "Reads", "Seconds", "Peak memory, MB"], rows)

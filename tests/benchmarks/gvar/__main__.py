@@ -1,8 +1,6 @@
 """Accuracy, false edges, speed and memory of `gvar` and `granger`. Name parts to run only those."""
 
 import os
-import resource
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 import glasswork as gw
 from glasswork_gvar import linear_var, lorenz96, lotka_volterra, score, var_test
 from tests.benchmarks.gvar import published
-from tests.benchmarks.timing import machine, table, timed
+from tests.benchmarks.timing import main, peak_megabytes, table, timed
 
 SEEDS = range(10, 15)  # The defaults were settled on other seeds.
 SCORES = ("auroc", "balanced_accuracy", "false_positive_rate", "positive_signs", "negative_signs")
@@ -135,7 +133,7 @@ def speed():
 def scale():
     truth = lorenz96(200, 2000, seed=SEEDS[0])
     seconds, found = timed(lambda: default(truth.series), 1, warm=False)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # Linux counts kilobytes.
+    peak = peak_megabytes() / 1024
     scores = score(found, truth)
     header = ["200 x 2,000", "seconds", "peak GB of the process", *SCORES[:2]]
     table(header, [["default", seconds, peak, *(f"{scores[name]:.3f}" for name in SCORES[:2])]])
@@ -143,6 +141,4 @@ def scale():
 
 PARTS = {part.__name__: part for part in (scale, lorenz, lotka, var, netsim, independent, speed)}
 
-print(machine(), end="\n\n")
-for name in sys.argv[1:] or PARTS:
-    PARTS[name]()
+main(PARTS)

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import resource
-import sys
 import tempfile
 import warnings
 
@@ -11,7 +9,7 @@ import numpy as np
 
 import glasswork as gw
 from glasswork_vadesc import metrics, outcomes, simulate
-from tests.benchmarks.timing import machine, table, timed
+from tests.benchmarks.timing import main, peak_megabytes, table, timed
 from tests.benchmarks.vadesc import cohorts, published
 
 SEEDS = range(5)  # The defaults were tuned on seeds from 100 up.
@@ -133,7 +131,7 @@ def speed():
     """Run this part alone for its peak memory, which includes torch and the data."""
     train = cohorts.split(simulate.synthetic(seed=0).data, 42_000, 0)[0]
     seconds, _ = once(gw.fit, "vadesc", train, clusters=3)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    peak = peak_megabytes() / 1024
     theirs = timed(published.stepper(train), repeats=40)[0] * published.STEPS
     header = ["seconds", "peak GB", "published hours, from 40 steps", "times sooner"]
     table(header, [[seconds, peak, theirs / 3600, theirs / seconds]])
@@ -188,8 +186,5 @@ def checks():
 PARTS = {p.__name__: p for p in (speed, synthetic, mnist, support, flchain, small, choice, checks)}
 
 if __name__ == "__main__":
-    print(machine())
     warm_up()
-    for part in sys.argv[1:] or PARTS:
-        print(f"\n## {part}\n", flush=True)
-        PARTS[part]()
+    main(PARTS)
