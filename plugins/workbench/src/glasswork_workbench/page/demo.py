@@ -20,7 +20,7 @@ _FILE = Path(__file__).with_name("demo.glass")
 _SIDE, _PIXELS_A_MM = 64, 1.15
 _WALLS = ("intact", "thick", "broken")
 # A name, the seed of the case, and the position of the concept whose source is shown.
-_SAMPLES = (("A borderline case", 43, 0), ("A clear case", 6, 2), ("An unremarkable case", 9, 4))
+_SAMPLES = (("A borderline case", 1, 0), ("A clear case", 12, 1), ("An unremarkable case", 9, 4))
 
 
 def _patient(rng: np.random.Generator) -> dict[str, Any]:
@@ -69,9 +69,9 @@ def _scan(rng: np.random.Generator, fluid: bool, stone: bool, wall: str, diamete
         )
         echo *= 1 - rng.uniform(0.05, 0.95) * patch((pocket - rng.uniform(5, 10)) / 2)
     if stone:
-        strength = rng.uniform(0.1, 1)
-        echo *= 1 - 0.5 * strength * patch(abs(across - x) - 2) * (down > y + 2)
-        echo += 0.7 * strength * patch(centre - 2)
+        strength = rng.uniform(0.25, 1)
+        echo *= 1 - 0.9 * strength * patch(abs(across - x) - 3) * (down > y + 2)
+        echo += 0.9 * strength * patch(centre - 3)
     fan = patch(depth - 76) * patch(17 - depth) * patch(abs(across - 32) - 0.56 * (down + 14))
     grey = np.clip(echo * rng.gamma(14, 1 / 14, echo.shape), 0, 1) * fan
     return Image.fromarray((255 * grey).astype(np.uint8)).filter(ImageFilter.GaussianBlur(0.5))

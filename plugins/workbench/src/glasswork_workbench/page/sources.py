@@ -23,7 +23,7 @@ _NAMES = {
     "kernel_shap": "Kernel SHAP",
     "ablation": "Ablation",
 }
-_MOST_CELLS, _MOST_SIDE, _MOST_STEPS = 6, 448, 48
+_MOST_CELLS, _MOST_SIDE, _MOST_STEPS, _HEAT_CELLS = 6, 448, 48, 16
 _RAISES, _LOWERS = (245, 133, 24), (47, 168, 232)
 
 
@@ -60,7 +60,9 @@ def _part(subject: Subject, one: Input, x: Any, column: int) -> dict[str, Any]:
         if (scores := gw.tree.leaves(found.values)[0]).any():
             values, scores = (t[0] if one.several else t for t in (tensor.detach().cpu(), scores))
             draw = {"table": _cells, "text": _tokens}.get(one.kind, _pictures)
-            return {"method": _NAMES[method], "views": list(draw(one, values, scores))}
+            zeros = settings.get("baseline") is None and one.front.hints.baseline is None
+            against = ", against zeros" if zeros and one.kind in ("table", "array") else ""
+            return {"method": _NAMES[method] + against, "views": list(draw(one, values, scores))}
     return {"problem": problem}
 
 
@@ -77,34 +79,27 @@ def _main_tensor(one: Input, x: Any) -> tuple[str, Tensor]:
 
 def _methods(subject: Subject, one: Input, tensor: Tensor) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the methods that suit a modality, best first, with their settings."""
-    alone = one.name is None and not one.several
-    baseline = one.front.hints.baseline
+    alone, hints = one.name is None and not one.several, one.front.hints
+    baseline = None if alone else hints.baseline
     if one.kind == "table":
         if any(isinstance(layer, kit.TableEncoder) for layer in one.front.module.modules()):
-            baseline = math.nan  # The encoder fills gaps with the training means.
+            baseline = torch.full_like(tensor, torch.nan)  # It fills gaps with the training means.
         if alone:
             yield "kernel_shap", {"baseline": baseline}
         yield "ablation", {"baseline": baseline}
         return
-    if one.kind == "image" and alone:
-        # Layers after a probe do not reach the concepts.
-        if (probed := getattr(subject.model, "layer", None)) is not None:
+    if one.kind == "image":
+        # Grad-CAM is faithful where a feature map is averaged, as by a probe or a known backbone.
+        if alone and (probed := getattr(subject.model, "layer", None)) is not None:
             yield "grad_cam", {"signed": True, "layer": probed}
-        yield "grad_cam", {"signed": True}
-    if one.kind == "image":  # Against black, a dark finding could score nothing.
-        planes = tensor.reshape(-1, 1, *tensor.shape[-2:])
-        blurred = F.interpolate(_averaged(planes, 4), tensor.shape[-2:], mode="bilinear")
-        baseline = blurred.view_as(tensor)
+        if alone and hints.feature_map:
+            yield "grad_cam", {"signed": True}
+        # Against black, a dark finding would score nothing.
+        baseline = tensor.flatten(-2).median(-1).values[..., None, None].expand_as(tensor)
     if one.kind != "text" or alone:
-        yield "integrated_gradients", {"most_steps": _MOST_STEPS, "baseline": baseline}
+        yield "integrated_gradients", {"baseline": baseline, "most_steps": _MOST_STEPS}
     if one.kind == "text":
         yield "ablation", {"baseline": baseline}
-
-
-def _averaged(planes: Tensor, cells: int) -> Tensor:
-    """Shrink (N, 1, height, width) to at most `cells` a side."""
-    size = [min(side, cells) for side in planes.shape[2:]]
-    return F.interpolate(planes.float(), size, mode="bilinear", antialias=True)
 
 
 def _cells(one: Input, values: Tensor, scores: Tensor) -> Iterator[dict[str, Any]]:
@@ -143,15 +138,16 @@ def _pictures(one: Input, values: Tensor, scores: Tensor) -> Iterator[dict[str, 
     if values.shape[1] != 3:
         values = values.mean(1, keepdim=True).expand(-1, 3, -1, -1)
     height, width = values.shape[2:]
-    size = (_MOST_SIDE // 2, _MOST_SIDE)
+    size = [_MOST_SIDE // 2, _MOST_SIDE]
     if one.kind == "image":
-        size = tuple(max(n * _MOST_SIDE // max(height, width), 1) for n in (height, width))  # type: ignore[assignment]
-        heat = _averaged(heat, 16)  # Gradients are speckled.
+        size = [max(side * _MOST_SIDE // max(height, width), 1) for side in (height, width)]
+        coarse = [min(side, _HEAT_CELLS) for side in (height, width)]  # Gradients are speckled.
+        heat = F.interpolate(heat, coarse, mode="bilinear", antialias=True)
     mode = "bicubic" if one.kind == "image" else "area"
     values, heat = (F.interpolate(tensor, size, mode=mode) for tensor in (values, heat))
     for picture, own in zip(values, heat / heat.abs().max().clamp(min=1e-30), strict=True):
         raises, lowers = (own.new_tensor(c).view(3, 1, 1) / 255 for c in (_RAISES, _LOWERS))
-        overlay = torch.cat([torch.where(own > 0, raises, lowers), 0.75 * own.abs()])
+        overlay = torch.cat([torch.where(own > 0, raises, lowers), 0.85 * own.abs()])
         row, column = divmod(int(own.abs().argmax()), size[1])
         down = ("top", "middle", "bottom")[3 * row // size[0]]
         across = ("left", "centre", "right")[3 * column // size[1]]

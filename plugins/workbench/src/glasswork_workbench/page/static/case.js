@@ -121,12 +121,12 @@ class Review {
     for (const line of this.lines) line.element.hidden = !line.name.toLowerCase().includes(wanted);
   }
 
-  locate(k, column) {
+  locate(k, column, asked = true) {
     const { name, kind, levels, start } = this.model.concepts[k];
     const title = h("h3", {}, kind === "categorical" ? `${name}: ${levels[column - start]}` : name);
-    const asked = document.activeElement;
+    const focused = document.activeElement;
     const reveal = () => {
-      if (this.lines[k].element.contains(asked)) $("source-card").scrollIntoView({ block: "nearest" });
+      if (asked && document.activeElement === focused) $("source-card").scrollIntoView({ block: "nearest" });
     };
     show($("source"), title, busy("Tracing it to the input…"));
     reveal();
@@ -135,8 +135,8 @@ class Review {
       const found = await this.case.source(column).then(panels.source, (error) => note(error.message));
       if (this.case.closed || !last()) return;
       show($("source"), title, found);
-      if (document.activeElement === asked) reveal();
-      if (this.lines[k].element.contains(asked)) announce(`The source of ${name} is under “Where it comes from”.`);
+      reveal();
+      if (asked) announce(`The source of ${name} is under “Where it comes from”.`);
     });
   }
 }
@@ -187,7 +187,8 @@ export function setUpCase(model, samples) {
     button(sample.name, async () => {
       editors.forEach((one, k) => one.set(sample.inputs[k]));
       press(choices[i]);
-      (await read())?.lines[sample.concept].locate();
+      const own = await read();
+      own?.locate(sample.concept, own.lines[sample.concept].column(), false);
     }),
   );
 

@@ -26,6 +26,16 @@ function bars(groups, column, place) {
   });
 }
 
+// The histograms in words: the training cases in the bin at `share` of the axis.
+function similar(groups, column, share) {
+  const count = ({ counts }) => {
+    const bins = counts[column];
+    return bins[share === 1 ? bins.length - 1 : Math.floor(share * bins.length)] ?? 0;
+  };
+  const parts = groups.map((group) => `${group.name} ${count(group)}`);
+  return parts.length ? `Training cases with about this estimate: ${parts.join(", ")}.` : "";
+}
+
 // `correct(code)` is called with a probability, a level's position, a typed number or null.
 export function conceptLine(concept, k, opened, { correct, locate }) {
   const { name, kind, levels, start } = concept;
@@ -55,6 +65,9 @@ export function conceptLine(concept, k, opened, { correct, locate }) {
       "aria-label": continuous ? `${name}, slider` : `Probability that ${name} is ${levels[1]}`,
       oninput: () => correct(slider.valueAsNumber),
     });
+
+  const spoken = h("span", { class: "unseen" });
+  const plot = h("div", { class: "plot" }, chart, pin, own, spoken, slider);
 
   const radios = (levels.length > MOST_BUTTONS ? [] : levels).map((_, i) =>
     h("input", { type: "radio", name: `concept-${k}`, class: "unseen", onchange: () => correct(i) }),
@@ -87,7 +100,7 @@ export function conceptLine(concept, k, opened, { correct, locate }) {
     h(
       "div",
       {},
-      h("div", { class: "plot" }, chart, pin, own, slider),
+      plot,
       h("p", { class: "axis", "aria-hidden": "true" }, h("span", {}, spell(low)), caption, h("span", {}, spell(high))),
     ),
     h("div", { class: "controls" }, control, h("div", {}, where, undo)),
@@ -102,6 +115,8 @@ export function conceptLine(concept, k, opened, { correct, locate }) {
       column = start + level;
       show(chart, bars(opened.groups, column, (i) => along(edges[i])));
       pin.style.left = `${along(said[level])}%`;
+      plot.title = similar(opened.groups, column, (said[level] - edges[0]) / (edges.at(-1) - edges[0]));
+      show(spoken, plot.title);
       const about = levels[kind === "binary" ? 1 : level];
       show(caption, !continuous && `probability of ${about}`);
       show(estimate, "Model: ", h("strong", {}, (continuous ? number : percent)(said[level])), !continuous && ` ${about}`);
@@ -118,5 +133,5 @@ export function conceptLine(concept, k, opened, { correct, locate }) {
   }
 
   set();
-  return { element, name, flag, set, focus, locate: () => locate(column) };
+  return { element, name, flag, set, focus, column: () => column };
 }
