@@ -215,7 +215,7 @@ class Subtraction:
     meanings: list[tuple[Kind, bool]] = attrs.Factory(list)
 
     def check(self, kinds: list[Kind]) -> None:
-        """Refuse outputs on different scales. An undeclared one is logits only for want of a kind."""
+        """Refuse outputs on different scales. Undeclared raw numbers may be logits or values."""
         if self.probabilities:
             if plain := {"values", "embedding"} & set(kinds):
                 raise ModelError(f"An output of kind {plain.pop()!r} has no probabilities.")

@@ -1,0 +1,173 @@
+"""The layer in which concepts are sought, and passes that read it."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import glasswork as gw
+from glasswork import kit
+
+
+class Block(NamedTuple):
+    """Some explained rows, on the CPU, with T targets each.
+
+    Attributes:
+        ids: (n,).
+        features: (n, C).
+        classes: (n, T) the number of each target.
+        names: The names of those numbers.
+        gradients: (n, T, C) of the targets in the features, if they were asked for.
+    """
+
+    ids: NDArray[Any]
+    features: Tensor
+    classes: Tensor
+    names: dict[int, str]
+    gradients: Tensor | None
+
+
+def vectors(site: kit.Site, pool: bool, x: Any, value: Tensor) -> Tensor:
+    """Make (N, C) of an activation with its rows first: the channels' means, or every unit."""
+    mask = site.mask(x, value)
+    if pool:
+        return site.pool(value, mask)
+    real = value if mask is None else value * mask[..., None]
+    return real.reshape(len(real), -1).to(torch.promote_types(real.dtype, torch.float32))
+
+
+def check_width(features: Tensor, width: int) -> Tensor:
+    """Refuse features that do not match those of the other rows."""
+    if features.shape[1] != width:
+        raise gw.DataError(
+            f"The layer has {width} numbers for some rows and {features.shape[1]} for others. Give "
+            "inputs of one size, or leave pool=True."
+        )
+    return features
+
+
+@attrs.frozen(eq=False, slots=False)
+class Layer:
+    """A model, cut where it is read.
+
+    Attributes:
+        model: An isolated view.
+        site: The layer and its layout.
+        pool: Whether positions are averaged.
+        notes: What the diagnostics should say about the choice.
+    """
+
+    model: gw.Model
+    site: kit.Site
+    pool: bool
+    notes: dict[str, str]
+
+    @classmethod
+    def of(cls, model: gw.Model, data: gw.Data, layer: str | None, pool: bool = True) -> "Layer":
+        """Find the layer. A frame's columns are then matched by name in all other rows."""
+        if model.columns is None and hasattr(data.x, "columns"):
+            columns = gw.Columns.of(data.x)
+            model = model if columns.levels else model.replace(columns=columns)
+        row, notes = model.prepare(next(data.batches(1)).x), {}
+        if layer is None:
+            layer, alone = _last_hidden(model, row)
+            if not alone:
+                notes["bypassed"] = "Other paths to the output go around this layer."
+        return cls(model, kit.sites(model, row, layer)[0], pool, {"layer": layer, **notes})
+
+    @functools.cached_property
+    def _halves(self) -> tuple[gw.Body, gw.Model]:
+        return self.model.split(self.site.layer)
+
+    def vectors(self, x: Any, value: Tensor, ids: NDArray[Any], what: str) -> Tensor:
+        """Make (n, C) on the CPU of an activation or gradient, which must be finite."""
+        found = vectors(self.site, self.pool, x, value.detach()).cpu()
+        if not (finite := found.isfinite().all(1)).all():
+            raise gw.DataError(
+                f"Layer {self.site.layer!r} has no finite {what} in rows "
+                f"{gw.listing(ids[~finite.numpy()])}. Look there for missing or infinite values."
+            )
+        return found
+
+    def features(self, data: gw.Data) -> Iterator[Tensor]:
+        """Yield (n, C) for each batch. The layers after the cut do not run."""
+        for batch in self.model.batches(data):
+            value = self._halves[0].predict(batch.x)
+            yield self.vectors(batch.x, value, batch.get("ids"), "activation")
+
+    def blocks(self, data: gw.Data, target: Any, targets: Any, gradients: bool) -> Iterator[Block]:
+        """Yield the explained rows, with one pass forward and one back from each target."""
+        each = isinstance(target, list) or getattr(target, "ndim", 0) > 0
+        with gw.progress("rows", data.size) as advance:
+            for batch in self.model.batches(data):
+                own = batch.part_of(target, "target") if each else None
+
+                def run(rows: slice, batch: gw.Data = batch, own: Any = own) -> Block:
+                    wanted = own[rows] if each else target
+                    return self._block(batch.take(rows), wanted, targets, gradients)
+
+                yield from self.model.in_batches(run, len(batch), batch.x)
+                advance(len(batch))
+
+    def _block(self, rows: gw.Data, target: Any, targets: Any, differentiate: bool) -> Block:
+        (body, head), ids = self._halves, rows.get("ids")
+        with torch.no_grad():
+            state = body(rows.x)
+        features = self.vectors(rows.x, state.value, ids, "activation")
+        value = state.value.detach().requires_grad_(differentiate)
+        with torch.set_grad_enabled(differentiate):
+            output = head.forward(state.replace(value))
+        resolved = gw.Target.resolve(self.model, rows, target, targets, output)
+        gradients = None
+        if differentiate:
+            if not output.requires_grad:
+                raise gw.ModelError(
+                    f"The output has no gradient in layer {self.site.layer!r}. Choose a layer "
+                    "that leads to it, or use 'car', which needs none."
+                )
+            # A shift of the channels' means moves every position, so their gradients add up.
+            mask, size = self.site.mask(rows.x, value), value[0].numel() // features.shape[1]
+            positions = mask.sum(1, keepdim=True).cpu() if self.pool and mask is not None else size
+            found = (
+                torch.autograd.grad(score.sum(), value, retain_graph=True)[0]
+                for score in resolved.score(output).T
+            )
+            pooled = [positions * self.vectors(rows.x, g, ids, "gradient") for g in found]
+            gradients = torch.stack(pooled, 1)
+        if target is None and targets is None:  # A class is the same at whichever position.
+            width = resolved.shape[-1]
+            resolved = attrs.evolve(resolved, shape=(width,), index=resolved.index % width)
+        classes = resolved.index.cpu()
+        names = dict(
+            zip(classes.ravel().tolist(), np.ravel(resolved.labels()).tolist(), strict=True)
+        )
+        return Block(ids, features, classes, names, gradients)
+
+
+def _last_hidden(model: gw.Model, row: Any) -> tuple[str, bool]:
+    """Find the last layer with weights between it and the output, if possible one on every path."""
+    import networkx as nx
+
+    graph = model.graph(row)
+    *_, end = graph
+    upstream = nx.ancestors(graph, end) - {"input"}
+    if model.kind != "embedding":
+        layers = {name: model.module.get_submodule(name.partition("#")[0]) for name in upstream}
+        weighted = (n for n, layer in layers.items() if any(p.ndim > 1 for p in layer.parameters()))
+        last = {before for name in weighted for before in graph.predecessors(name)}
+        upstream &= last | {n for _, n in nx.edge_bfs(graph.reverse(copy=False), list(last))}
+    candidates = [name for name in graph if name in upstream]
+    if not candidates:
+        raise gw.LayerError(
+            "Found no hidden layer. The model must be an nn.Module with layers before its last; "
+            f"name one with layer=. It has: {gw.listing(model.layers()) or 'none'}."
+        )
+    dominator, name = nx.immediate_dominators(graph, "input"), end
+    while model.kind != "embedding" and name != "input" and name not in upstream:
+        name = dominator.get(name, "input")
+    return (name, True) if name in upstream else (candidates[-1], model.kind == "embedding")
