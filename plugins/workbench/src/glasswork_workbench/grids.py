@@ -1,0 +1,259 @@
+"""CSV and Excel files as grids of cells, and the place of the table in a grid."""
+
+import codecs
+import csv
+import datetime as dt
+import gzip
+import io
+import itertools
+import re
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+import python_calamine as calamine
+
+import glasswork as gw
+from glasswork_workbench.cells import key, readings, tidy
+from glasswork_workbench.terminal import say
+
+MOST_BYTES, MOST_CELLS, MOST_COLUMNS = 2**30, 100_000_000, 100_000
+TEXT = pd.StringDtype("pyarrow")
+_HEAD = 100  # The rows in which the separator and the header are looked for.
+_LEGACY = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp932", "gb18030", "cp949")
+_FOREIGN_WORD = re.compile(rb"(?<![A-Za-z])[A-Za-z]*+[\x80-\xff][A-Za-z\x80-\xff]*")
+
+
+class Grid(NamedTuple):
+    """A table's names, and its cells under the row numbers that a spreadsheet shows.
+
+    Attributes:
+        mark: The decimal mark to assume if no cell shows it, where the format has a usual one.
+    """
+
+    names: list[str]
+    cells: pd.DataFrame
+    mark: str | None
+
+
+def require_size(path: Path, rows: int, columns: int) -> None:
+    """Refuse a table past the limits."""
+    if columns > MOST_COLUMNS or rows * columns > MOST_CELLS:
+        raise gw.DataError(
+            f"{path} has {rows:,} rows of {columns:,} columns. The limits are {MOST_COLUMNS:,} "
+            f"columns and {MOST_CELLS:,} cells."
+        )
+
+
+def require_bytes(path: Path, most: int = MOST_BYTES) -> None:
+    """Refuse a file that is too large, or a zip archive that would unpack to too much."""
+    size = path.stat().st_size
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            size = sum(entry.file_size for entry in archive.infolist())
+    if size > most:
+        raise gw.DataError(f"{path} holds {size:,} bytes. The limit is {most:,}.")
+
+
+def read_utf8(path: Path, encoding: str | None) -> bytes:
+    """Give a text file's contents in UTF-8, without a byte-order mark."""
+    require_bytes(path)
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            raw = b"".join(
+                itertools.islice(iter(lambda: file.read(2**20), b""), 1 + MOST_BYTES // 2**20)
+            )
+    except (OSError, EOFError, zlib.error) as error:
+        raise gw.DataError(f"Cannot read {path}: {error}") from error
+    if len(raw) > MOST_BYTES:
+        raise gw.DataError(f"{path} unpacks to more than the limit of {MOST_BYTES:,} bytes.")
+    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
+        raise gw.DataError(f"{path} is not text. If it is a workbook or Parquet, name it so.")
+    encoding = encoding or _encoding(raw, path)
+    try:
+        return raw.decode(encoding).encode().removeprefix(codecs.BOM_UTF8)
+    except (LookupError, ValueError) as error:
+        raise gw.DataError(f"Cannot read {path} as {encoding}. Give its --encoding.") from error
+
+
+def _encoding(raw: bytes, path: Path) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    try:
+        raw.decode()
+    except UnicodeDecodeError as error:
+        import chardet
+
+        # A detector loses the few accented words among a table's digits, so it gets only them.
+        near = raw[max(0, error.start - 100) : error.start + 2**20]
+        words = b" ".join(dict.fromkeys(_FOREIGN_WORD.findall(near)))
+        found = str(chardet.detect(words, include_encodings=_LEGACY)["encoding"])
+        say(f"{path} is not UTF-8 and was read as {found}. If names look wrong, give --encoding.")
+        return found
+    return "utf-8"
+
+
+def _records(data: bytes, separator: str, *, strict: bool = False) -> Any:
+    lines = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _head(data: bytes, separator: str) -> list[list[str]]:
+    try:
+        return list(itertools.islice(_records(data, separator), _HEAD))
+    except csv.Error:  # A quote that never closes. Reading the whole file will name its row.
+        return []
+
+
+def _regularity(rows: list[list[str]]) -> int:
+    """Count the rows that have the commonest number of cells, if that is more than one."""
+    common = Counter(len(row) for row in rows if "".join(row).strip()).most_common(1)
+    return common[0][1] if common and common[0][0] > 1 else 0
+
+
+def read_csv(path: Path, data: bytes, header_row: int | None) -> Grid:
+    """Read UTF-8 text whose cells are separated by tabs, semicolons, bars or commas."""
+    heads = {separator: _head(data, separator) for separator in "\t;|,"}
+    separator = max(heads, key=lambda candidate: _regularity(heads[candidate]))
+    separator = separator if _regularity(heads[separator]) else ","
+    names, skipped = _header(path, heads[separator] or list(_checked(path, data, ",")), header_row)
+    lines = max(data.count(b"\n"), data.count(b"\r")) + (not data.endswith((b"\n", b"\r")))
+    require_size(path, lines, len(names))
+    cells = _regular(data, separator, skipped, len(names))
+    if cells is None or len(cells) != lines - skipped:
+        rows = enumerate(itertools.islice(_checked(path, data, separator), skipped, None), skipped)
+        whole = [_fitted(path, number + 1, row, names) for number, row in rows]
+        cells = pd.DataFrame(whole, columns=range(len(names)), dtype=TEXT)
+    cells = cells.set_axis(pd.RangeIndex(skipped + 1, skipped + 1 + len(cells)))
+    return Grid(names, cells, "." if separator == "," else None)
+
+
+def _regular(data: bytes, separator: str, skipped: int, width: int) -> pd.DataFrame | None:
+    """Read quickly, if all rows are equally long and quoted in the standard way."""
+    if b'"' in data and (data.count(b'"') % 2 or f'{separator} "'.encode() in data):
+        return None
+    names = list(map(str, range(width)))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(skip_rows=skipped, column_names=names, block_size=2**24),
+            pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    frame: pd.DataFrame = table.to_pandas(types_mapper=lambda _: TEXT)
+    return frame
+
+
+def _checked(path: Path, data: bytes, separator: str) -> Iterator[list[str]]:
+    records, last = _records(data, separator, strict=True), 0
+    try:
+        for record in records:
+            last = records.line_num
+            yield record
+    except csv.Error as error:
+        raise gw.DataError(
+            f"{path}, line {last + 1}: a quoted cell is broken ({error})."
+        ) from error
+
+
+def _fitted(path: Path, number: int, row: list[str], names: list[str]) -> list[str]:
+    """Give a row the header's length, if that only adds or removes cells that hold nothing."""
+    short = any(names[len(row) :]) and "".join(row).strip()
+    if short or "".join(row[len(names) :]).strip():
+        raise gw.DataError(
+            f"{path}, row {number} has {len(row)} cells where the header has {len(names)}. It "
+            f"starts with {row[0]!r:.40}. Mend or remove it."
+        )
+    return (row + [""] * len(names))[: len(names)]
+
+
+def read_workbook(path: Path, sheet: str | None, header_row: int | None) -> Grid:
+    """Read one sheet of an Excel or OpenDocument workbook."""
+    merges = path.suffix.lower() != ".ods"  # The reader does not know that format's.
+    try:
+        require_bytes(path)
+        with calamine.CalamineWorkbook.from_path(path) as book:
+            names = _sheet_names(book, sheet)
+            sheets = (book.get_sheet_by_name(name, load_merged_cells=merges) for name in names)
+            filled = [found for found in sheets if found.end]
+    except (calamine.CalamineError, zipfile.BadZipFile, OSError) as error:
+        raise gw.DataError(f"Cannot read the workbook {path}: {error}") from error
+    if len(filled) > 1:
+        choices = gw.listing(repr(found.name) for found in filled)
+        raise gw.DataError(f"{path} has the sheets {choices}. Choose one with --sheet.")
+    rows: list[Any] = []
+    if filled and (end := filled[0].end):
+        require_size(path, end[0] + 1, end[1] + 1)
+        rows = filled[0].to_python(skip_empty_area=False, preserve_errors=True)
+        for (top, left), (bottom, _) in filled[0].merged_cell_ranges if merges else ():
+            for row in rows[top + 1 : bottom + 1]:  # A merged cell counts for each of its rows.
+                row[left : left + 1] = rows[top][left : left + 1]
+    head = [list(map(_written, row)) for row in rows[:_HEAD]]
+    names, skipped = _header(path, head, header_row)
+    columns = dict(enumerate(map(_column, zip(*rows[skipped:], strict=True))))
+    cells = pd.DataFrame(columns).set_axis(pd.RangeIndex(skipped + 1, len(rows) + 1))
+    return Grid(names, cells, ".")
+
+
+def _sheet_names(book: calamine.CalamineWorkbook, wanted: str | None) -> list[str]:
+    sheets = [s for s in book.sheets_metadata if s.typ == calamine.SheetTypeEnum.WorkSheet]
+    if wanted is None:
+        return [s.name for s in sheets if s.visible == calamine.SheetVisibleEnum.Visible]
+    if names := [s.name for s in sheets if key(s.name) == key(wanted)]:
+        return names
+    raise gw.DataError(gw.unknown("sheet", wanted, book.sheet_names))
+
+
+def _column(values: Sequence[Any]) -> "pd.Series[Any]":
+    if all(type(value) in (float, int) or value == "" for value in values):
+        return pd.Series([None if value == "" else value for value in values], dtype=float)
+    return pd.Series(list(map(_written, values)), dtype=TEXT)
+
+
+def _written(value: Any) -> str:
+    """Spell a workbook's cell so that it has one reading: 1.234 could be taken for 1234."""
+    if isinstance(value, float):
+        text = repr(value).removesuffix(".0")
+        return text + "0" if text[-4:-3] == "." and "e" not in text else text
+    return value.isoformat() if isinstance(value, dt.date) else str(getattr(value, "value", value))
+
+
+def _header(path: Path, head: list[list[str]], given: int | None) -> tuple[list[str], int]:
+    """Give the column names, and the number of rows before the data."""
+    rows = {n: row for n, row in enumerate(head, 1) if any(map(tidy, row))}
+    if not rows:
+        raise gw.DataError(f"{path} is empty.")
+    if given == 0:
+        return [f"x{i}" for i in range(max(map(len, rows.values())))], 0
+    if given is not None and given not in rows:
+        raise gw.DataError(f"{path} has no names in row {given}.")
+    number = given or _first_full(rows)
+    names = list(map(tidy, rows[number]))
+    # Numbers that count up, such as years or the 0, 1, 2 of pandas, are names.
+    numbers = [found.popitem()[1] for name in names if (found := readings(key(name)))]
+    counting = len(numbers) > 1 and all(b == a // 1 + 1 for a, b in itertools.pairwise(numbers))
+    if given is None and numbers and not counting:
+        raise gw.DataError(
+            f"{path}, row {number} should name the columns, but has numbers in it. Give the row "
+            "with the names as --header-row, or --header-row 0 if there is none."
+        )
+    return names, number
+
+
+def _first_full(rows: dict[int, list[str]]) -> int:
+    """Find the first row that fills the columns that the data fills. Those above are titles."""
+    filled = {n: {i for i, cell in enumerate(row) if cell.strip()} for n, row in rows.items()}
+    late = list(filled.values())[len(filled) // 2 :]
+    counts = Counter(itertools.chain(*late))
+    used = sorted(column for column, count in counts.items() if 2 * count >= len(late))
+    # Row labels, which come first, may have no name.
+    needed = set(used[1:] or used)
+    return next((n for n, columns in filled.items() if columns >= needed), min(filled))

@@ -1,0 +1,146 @@
+"""What a command leaves behind: the saved result, its report, a table and weights."""
+
+import argparse
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+import pandas as pd
+
+import glasswork as gw
+from glasswork_workbench import weights
+from glasswork_workbench.files import Files, write_all
+from glasswork_workbench.terminal import say
+
+_SUFFIXES = {"--table": (".xlsx", ".parquet"), "--weights-out": (".safetensors", ".pt", ".pth")}
+
+
+def add_options(parser: argparse.ArgumentParser, *, exports: bool) -> None:
+    """Add the options that name a verb's outputs."""
+    group = parser.add_argument_group("output")
+    group.add_argument("--out", type=Path, metavar="FILE", help="The result, such as result.glass.")
+    group.add_argument("--report", type=Path, metavar="FILE", help="By default beside the result.")
+    group.add_argument("--no-report", action="store_true", help="Write no HTML report.")
+    group.add_argument("--table", type=Path, metavar="FILE", help="The numbers: .xlsx or .parquet.")
+    if exports:
+        text = "The edited weights, for use without Glasswork: .safetensors or .pt."
+        group.add_argument("--weights-out", type=Path, metavar="FILE", help=text)
+
+
+@attrs.frozen
+class Outputs:
+    """The files that a command is to write."""
+
+    saved: Path | None
+    report: Path | None
+    table: Path | None = None
+    weights: Path | None = None
+
+    @classmethod
+    def of(cls, parsed: argparse.Namespace, stem: str) -> Self:
+        """Read the options. A name that the user did not choose replaces no earlier file."""
+        saved = parsed.out or Path(f"{stem}.glass")
+        if not saved.name:
+            raise gw.FileError(f"Cannot write {saved}: it is not a file.")
+        report = None if parsed.no_report else parsed.report or saved.with_suffix(".html")
+        if parsed.out is None:
+            require_new(saved, None if parsed.report else report)
+        return cls(saved, report, parsed.table, getattr(parsed, "weights_out", None))
+
+    def files(self) -> Files:
+        """Check the names, and give the guard for the inputs."""
+        for (option, known), path in zip(
+            _SUFFIXES.items(), (self.table, self.weights), strict=True
+        ):
+            if path is not None and path.suffix.lower() not in known:
+                raise gw.SettingsError(f"{option} takes {' or '.join(known)}, not {path}.")
+        return Files(self.saved, self.report, self.table, self.weights)
+
+    def write(
+        self, results: gw.Results, value: Any = None, export: Callable[[], Any] | None = None
+    ) -> None:
+        """Write all the files or none.
+
+        Args:
+            results: What was made.
+            value: What to save, if not `results` as a whole.
+            export: Gives the weights. If it refuses, the other files are written before it raises.
+        """
+        writers: dict[Path, Callable[[Path], object]] = {}
+        if self.saved is not None:
+            writers[self.saved] = functools.partial(gw.save, results if value is None else value)
+        if self.report is not None:
+            writers[self.report] = results.report
+        if self.table is not None:
+            writers[self.table] = functools.partial(_write_table, explanations(results), self.table)
+        refusal = None
+        if self.weights is not None and export is not None:
+            try:
+                writers[self.weights] = functools.partial(weights.write, export(), self.weights)
+            except gw.ModelError as error:
+                refusal = error
+        write_all(writers)
+        for result in explanations(results).values():
+            _summarise(result)
+        say(f"Wrote {gw.listing(writers)}.")
+        if refusal is not None:
+            raise refusal
+
+
+def require_new(*paths: Path | None) -> None:
+    """Refuse to replace a file under a default name."""
+    if taken := [path for path in paths if path is not None and path.exists()]:
+        raise gw.FileError(f"{taken[0]} exists. Give --out, to replace it or to choose a name.")
+
+
+def explanations(results: Mapping[str, Any]) -> dict[str, gw.Explanation]:
+    """Give each result, and each model's report."""
+    found = {k: v.report if isinstance(v, gw.Model) else v for k, v in results.items()}
+    return {name: result for name, result in found.items() if result is not None}
+
+
+def _summarise(result: gw.Explanation) -> None:
+    """Print the sentences of a result's report that stand by themselves."""
+    with contextlib.suppress(Exception):  # The report says why a result cannot be shown.
+        for part in result.sections():
+            if isinstance(part, str) and not part.endswith(":"):
+                say(part)
+
+
+def _write_table(results: Mapping[str, gw.Explanation], path: Path, draft: Path) -> None:
+    """Write a workbook with a sheet for each result, or the last result as Parquet."""
+    frames = {name: _flat(result.to_frame()) for name, result in results.items()}
+    if not frames:
+        raise gw.FileError(f"Cannot write {path}: there is no result with a table.")
+    try:
+        if path.suffix.lower() == ".parquet":
+            frames.popitem()[1].to_parquet(draft)
+            return
+        with (
+            draft.open("wb") as file,
+            pd.ExcelWriter(file, "xlsxwriter") as book,
+        ):
+            for number, (name, frame) in enumerate(frames.items(), 1):
+                title = "".join(c if c.isalnum() else "_" for c in name)
+                sheet = book.book.add_worksheet(f"{number} {title}"[:31])
+                sheet.add_write_handler(str, _as_text)
+                frame.to_excel(book, sheet_name=sheet.name, index=False)
+    except (ValueError, TypeError) as error:
+        raise gw.FileError(f"Cannot write {path}: {error}") from error
+
+
+def _as_text(sheet: Any, row: int, column: int, text: str, *style: Any) -> Any:
+    """Keep a text from becoming a formula or a link."""
+    return (sheet.write_string if text else sheet.write_blank)(row, column, text, *style)
+
+
+def _flat(frame: pd.DataFrame) -> pd.DataFrame:
+    plain = isinstance(frame.index, pd.RangeIndex) and frame.index.name is None
+    frame = frame.reset_index(drop=plain, allow_duplicates=True)
+    names = (
+        " ".join(map(str, n)).strip() if isinstance(n, tuple) else str(n) for n in frame.columns
+    )
+    return frame.set_axis(list(names), axis=1)

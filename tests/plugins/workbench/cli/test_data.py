@@ -1,0 +1,138 @@
+"""Roles, arrays and images."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import glasswork as gw
+from glasswork_workbench import data, images
+from glasswork_workbench.roles import Roles, Use
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, model=None, needs=(), **roles):
+        (tmp_path / "table.csv").write_text(text)
+        return data.read(tmp_path / "table.csv", Roles(**roles), Use(model=model, needs=needs))
+
+    return read
+
+
+def test_a_column_with_a_role_is_no_input(read):
+    rows = read(
+        "Age,CRP,Ill,Sex,note\n1,2,yes,f,1\n3,4,no,m,x\n",
+        y=("ill",),
+        protected=("sex",),
+        drop=("note",),
+    )
+    assert list(rows.x) == ["Age", "CRP"]
+    assert (rows.y.tolist(), rows.protected.tolist()) == (["yes", "no"], ["f", "m"])
+    with pytest.raises(gw.SettingsError, match="both"):
+        read("a,b\n1,2\n", x=("a", "b"), y=("b",))
+    with pytest.raises(gw.DataError, match="Did you mean 'status'"):
+        read("a,status\n1,2\n", y=("stauts",))
+
+
+def test_a_needed_role_is_asked_for_unless_a_column_has_its_name(read):
+    assert list(read("a,Time,Event\n1,2,1\n", needs=("time", "event")).x) == ["a"]
+    with pytest.raises(gw.DataError, match="--event"):
+        read("a,time,dead\n1,2,1\n", needs=("time", "event"))
+
+
+def test_identifiers_never_become_inputs(read):
+    rows = read(",a\n5,1\n6,2\n")
+    assert (list(rows.x), list(rows.ids)) == (["a"], ["5", "6"])
+    with pytest.raises(gw.DataError, match="--subject"):
+        read("patient_id,a\n1,1\n1,2\n")
+    assert read("patient_id,a\n1,1\n1,2\n", subject="patient_id").subjects().tolist() == [0, 0]
+    assert list(read("lipid,a\n1,1\n2,2\n").x) == ["lipid", "a"]
+
+
+def test_the_event_is_never_guessed(read, shell):
+    text = "a,days,status,censored\n1,5,1,0\n2,6,2,1\n3,7,,1\n"
+    np.testing.assert_array_equal(
+        read(text, event="status", event_value=("2",)).event, [0, 1, np.nan]
+    )
+    with pytest.raises(gw.DataError, match="--event-value"):
+        read(text, event="censored")
+    Path("c.csv").write_text(
+        "a,time,status\n" + "".join(f"{n},{n + 1},{1 + n % 2}\n" for n in range(40))
+    )
+    assert "--event-value" in shell.fails("fit vadesc c.csv --event status")
+
+
+def test_days_between_dates(read):
+    rows = read("a,in,out\n1,30.12.2023,2024-01-04\n", time="out", since="in")
+    assert (rows.time.tolist(), list(rows.x)) == ([5], ["a"])
+
+
+def test_a_model_s_columns_and_levels_are_matched_in_any_case(read):
+    model = gw.Model(
+        nn.Identity(), columns=gw.Columns(("sex", "month", "smoker"), {"sex": ("F", "M")})
+    )
+    rows = read("Smoker,note,Month,SEX\nyes,1,01,m\nno,?!,02,f\n", model)
+    assert model.predict(rows).tolist() == [[1, 1, 1], [0, 2, 0]]
+
+
+def test_gaps_that_a_network_cannot_take_are_refused(shell):
+    Path("gaps.csv").write_text("a,b,c\n1,,3\n4,5,6\n")
+    assert "gaps in 'b' (1)" in shell.fails("explain saliency nets:linear gaps.csv")
+
+
+def test_arrays(tmp_path):
+    path, x = tmp_path / "rows.npz", np.ones((4, 2))
+    np.savez(path, X=x, y=np.arange(4), group=np.zeros(4), graph=np.eye(2))
+    rows = data.read(path, Roles(protected=("group",)), Use())
+    assert (rows.x.shape, rows.y[3], rows.protected[0]) == ((4, 2), 3, 0)
+    np.savez(path, first=x, second=x)
+    with pytest.raises(gw.DataError, match="--x"):
+        data.read(path, Roles(), Use())
+    assert list(data.read(path, Roles(x=("first", "second")), Use()).x) == ["first", "second"]
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(gw.DataError, match="Cannot read"):
+        data.read(path, Roles(), Use())
+
+
+def test_a_folder_of_images_by_class(shell):
+    for name, red in (("ill/b.PNG", 255), ("well/a.png", 0)):
+        Path("scans", name).parent.mkdir(parents=True)
+        Image.new("RGB", (20, 10), (red, 0, 0)).save(Path("scans", name), "PNG")
+    Path("scans/ill/._b.png").write_bytes(b"a fork")
+    rows = data.read(Path("scans"), Roles(pixels=(8,)), Use())
+    assert (rows.y, list(rows.ids)) == (["ill", "well"], ["ill/b.PNG", "well/a.png"])
+    assert next(rows.batches(2)).x.mean((2, 3)).tolist() == [[1, 0, 0], [0, 0, 0]]
+    assert "--pixels" in shell.fails("explain saliency nets:pictures scans")
+    shell("explain saliency nets:pictures scans --pixels 8 --no-report")
+    assert gw.load("saliency.glass").values.shape == (2, 3, 8, 8)
+
+
+def saved(image, form="PNG", **options):
+    image.save(file := io.BytesIO(), form, **options)
+    return io.BytesIO(file.getvalue())
+
+
+def test_an_image_is_read_upright_and_opaque():
+    (exif := Image.Exif())[0x0112] = 6
+    assert images.read_image(saved(Image.new("RGB", (4, 2)), "JPEG", exif=exif), "a").size == (2, 4)
+    clear = images.read_image(saved(Image.new("RGBA", (2, 2))), "a")
+    assert clear.getpixel((0, 0)) == (255, 255, 255)
+    deep = images.read_image(saved(Image.fromarray(np.full((2, 2), 13107, np.uint16))), "a")
+    torch.testing.assert_close(images.pixels(deep, 3, (1, 1)), torch.full((3, 1, 1), 0.2))
+
+
+def test_what_is_not_one_image_is_refused():
+    noise = Image.effect_noise((40, 40), 50)
+    cases = {
+        "not an image": io.BytesIO(b"%!PS-Adobe-3.0"),
+        "Cannot read": io.BytesIO(saved(noise).read(500)),
+        "several": saved(noise, "TIFF", save_all=True, append_images=[noise]),
+        "more than 2,000 pixels": saved(Image.new("L", (50, 50))),
+    }
+    for message, file in cases.items():
+        with pytest.raises(gw.DataError, match=message):
+            images.read_image(file, "scan", most_pixels=2000)
