@@ -1,0 +1,120 @@
+"""The synthetic tasks of the Dynamask and INVASE papers, and their scores."""
+
+import numpy as np
+import torch
+from scipy.signal import lfilter
+from torch import nn
+from torch.nn import functional as F
+
+from glasswork import kit
+
+
+class Squares(nn.Module):
+    """The white box of the rare tasks: at each time, the sum of the salient entries' squares."""
+
+    def __init__(self, salient):
+        super().__init__()
+        self.register_buffer("salient", salient.float())
+
+    def forward(self, x):
+        return (x.square() * self.salient).sum(-1)
+
+
+def rare(kind, seed):
+    """Give a (1, 50, 50) series and its 125 salient entries: of 5 features, or of 5 times."""
+    rng = np.random.default_rng(seed)
+    x = lfilter([1], [1, 0.25, 0.1, 0.05], rng.normal(size=(50, 50)), axis=0)
+    salient = np.zeros((50, 50), bool)
+    if kind == "feature":
+        salient[12:37, rng.choice(50, 5, replace=False)] = True
+    else:
+        start = rng.integers(45)
+        salient[start : start + 5, 12:37] = True
+    return torch.tensor(x[None], dtype=torch.float32), torch.tensor(salient[None])
+
+
+def state(rows, seed, length=200):
+    """Give series of a two-state hidden process, their labels, and the entries behind those."""
+    rng = np.random.default_rng(seed)
+    states, now, since = np.zeros((rows, length), int), rng.random(rows) < 0.5, np.zeros(rows)
+    for time in range(length):
+        following = rng.random(rows) < np.where(now, 0.95 - since / 500, 0.05)
+        since, now = np.where(following == now, since + 1, 0), following
+        states[:, time] = now
+    x = np.zeros((rows, length, 3))
+    for which, mean in enumerate([(0.1, 1.6, 0.5), (-0.1, -0.4, -1.5)]):
+        covariance = 0.801 * np.eye(3)
+        covariance[0, 1 + which] = covariance[1 + which, 0] = 0.01
+        x[states == which] = rng.multivariate_normal(mean, covariance, (states == which).sum())
+    salient = np.arange(3) == 1 + states[..., None]
+    y = rng.random((rows, length)) < 1 / (1 + np.exp(-2 * (x * salient).sum(-1)))
+    return torch.tensor(x).float(), torch.tensor(y).float(), torch.tensor(salient)
+
+
+class Recurrent(nn.Module):
+    """A GRU with a logit at each step."""
+
+    def __init__(self, hidden=200):
+        super().__init__()
+        self.gru, self.head = nn.GRU(3, hidden, batch_first=True), nn.Linear(hidden, 1)
+
+    def forward(self, x):
+        return self.head(self.gru(x)[0])
+
+
+def trained(seed, hidden=200, epochs=8):
+    """Train the state task's model on 800 series."""
+    x, y, _ = state(800, seed)
+    with kit.seeded(seed):
+        module = Recurrent(hidden)
+    kit.train(
+        module,
+        lambda rows: F.binary_cross_entropy_with_logits(module(x[rows])[..., 0], y[rows]),
+        kit.minibatches(800, 32, x.device),
+        epochs=epochs,
+        seed=seed,
+        optimizer=torch.optim.Adam(module.parameters(), 2e-3, weight_decay=1e-3),
+    )
+    return module.requires_grad_(False)
+
+
+def precision_and_recall(masks, salient):
+    """Give AUP and AUR: those of {mask >= threshold}, averaged over thresholds from 0 to 1."""
+    chosen = masks.flatten() >= (torch.arange(200)[:, None] + 0.5) / 200
+    hits = (chosen & salient.flatten()).sum(1)
+    return float((hits / chosen.sum(1)).nanmean()), float(hits.float().mean() / salient.sum())
+
+
+def syn(number, rows, seed, width=11):
+    """Give x, y, the true log-odds and the relevant features of the data set Syn1 to Syn6."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, width))
+    terms = np.stack(
+        [
+            x[:, 0] * x[:, 1],
+            np.square(x[:, 2:6]).sum(1) - 4,
+            -10 * np.sin(0.2 * x[:, 6]) + abs(x[:, 7]) + x[:, 8] + np.exp(-x[:, 9]) - 2.4,
+        ]
+    )
+    left, right = [(0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2)][number - 1]
+    branch = np.where(x[:, 10] < 0, left, right)
+    odds = -terms[branch, np.arange(rows)]
+    relevant = np.zeros((rows, width), bool)
+    relevant[:, :10], relevant[:, 10] = (
+        branch[:, None] == np.repeat([0, 1, 2], [2, 4, 4]),
+        number > 3,
+    )
+    y = rng.random(rows) < 1 / (1 + np.exp(-odds))
+    return (
+        torch.tensor(x).float(),
+        torch.tensor(y).long(),
+        torch.tensor(odds),
+        torch.tensor(relevant),
+    )
+
+
+def discovery(selected, relevant):
+    """Give the true-positive and false-discovery rates, averaged over rows, in percent."""
+    found = (selected & relevant).sum(1) / relevant.sum(1)
+    false = (selected & ~relevant).sum(1) / selected.sum(1).clamp(min=1)
+    return 100 * float(found.mean()), 100 * float(false.mean())
