@@ -1,0 +1,166 @@
+"""The known cases that rows are explained by."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+import glasswork as gw
+from glasswork_cases._examples import Examples
+from glasswork_cases._space import Space, require_finite
+
+_PAIRS = 2**23  # The most numbers in a block of rows by members.
+
+
+def blocks(rows: int, width: int) -> Iterator[slice]:
+    """Slice the rows so that a block with `width` numbers for each is of bounded size."""
+    step = max(_PAIRS // width, 1)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def _subjects(rows: gw.Data, what: str) -> list[tuple[Any, ...]]:
+    if not rows.has("subject"):
+        raise gw.DataError(f"other_subjects needs gw.Data(x, subject=...) for {what}.")
+    given = rows.get("subject")
+    given = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
+    return [tuple(key) for key in given.reshape(len(given), -1).tolist()]
+
+
+class Roster:
+    """Who the members of a corpus are, noted as their batches go by."""
+
+    def __init__(self, other_subjects: bool) -> None:
+        self.ids: list[Any] = []
+        self._subjects: list[int] | None = [] if other_subjects else None
+        self._codes: dict[tuple[Any, ...], int] = {}
+
+    def note(self, batch: gw.Data) -> None:
+        """Add the next members."""
+        self.ids += batch.get("ids").tolist()
+        if self._subjects is not None:
+            codes = self._codes
+            self._subjects += [
+                codes.setdefault(key, len(codes)) for key in _subjects(batch, "the corpus")
+            ]
+
+    def barred(self, rows: gw.Data, device: torch.device) -> Callable[[slice], Tensor | None]:
+        """Give a function that marks, for some of these rows, the members of the same subject."""
+        if self._subjects is None:
+            return lambda _: None
+        own = [self._codes.get(key, -1) for key in _subjects(rows, "the explained rows")]
+        if len(self._codes) == 1 and 0 in own:
+            raise gw.DataError("The corpus holds one subject, so other_subjects leaves no member.")
+        theirs, ours = (torch.tensor(codes, device=device) for codes in (self._subjects, own))
+        return lambda some: ours[some, None] == theirs
+
+    def examples(self, members: Tensor, scores: Tensor, measure: str, **fields: Any) -> Examples:
+        """Make the result. It names only the members that were chosen."""
+        return Examples(
+            members=members.cpu(),
+            member_ids=[[self.ids[m] for m in row[row >= 0].tolist()] for row in members.cpu()],
+            scores=scores.cpu(),
+            measure=measure,
+            corpus_size=len(self.ids),
+            dims=("row", "member"),
+            **gw.tree.apply(lambda tensor: tensor.cpu(), fields),
+        )
+
+
+class Embedded:
+    """The latent vectors of a corpus.
+
+    Attributes:
+        latents: (C, H), less their mean, which keeps distances from a matrix product accurate.
+        norms: Their squared lengths.
+        spread: Their root mean square length.
+        noted: What `note(batch, output)` gave for each member, if it was given.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        rows: gw.Data,
+        roster: Roster,
+        note: Callable[[gw.Data, Tensor], Tensor] | None = None,
+    ) -> None:
+        self.space, self.roster = space, roster
+        latents, noted = None, []
+        with gw.progress("corpus", rows.size) as advance:
+            for batch in space.body.batches(rows):
+                if note is None:
+                    vectors = space.embed(batch.x)
+                else:
+                    vectors, output = space.read(batch.x)
+                    noted.append(note(batch, output))
+                if latents is None:
+                    latents = vectors.new_empty(rows.size or len(vectors), vectors.shape[1])
+                self._check(vectors, batch, latents, "the corpus members")
+                start = len(roster.ids)
+                roster.note(batch)
+                if len(roster.ids) > len(latents):  # A loader of unknown length.
+                    latents.resize_(2 * len(roster.ids), latents.shape[1])
+                latents[start : len(roster.ids)] = vectors
+                advance(len(batch))
+        assert latents is not None
+        self.latents, self.noted = latents[: len(roster.ids)], gw.tree.concat(noted or [None])
+        self.centre = self.latents.mean(0)
+        self.norms = torch.linalg.vector_norm(self.latents.sub_(self.centre), dim=1).square()
+        self.spread = float(self.norms.mean().sqrt()) or 1.0
+
+    def _check(self, vectors: Tensor, rows: gw.Data, like: Tensor, what: str) -> None:
+        require_finite(vectors, rows, what)
+        if vectors.shape[1] != like.shape[1]:
+            raise gw.DataError(
+                f"At {self.space.name}, some rows have {like.shape[1]} numbers and others "
+                f"{vectors.shape[1]}. Give inputs of one shape, or leave pool=True."
+            )
+
+    def place(self, vectors: Tensor, rows: gw.Data) -> Tensor:
+        """Give other rows' vectors in the coordinates of `latents`."""
+        self._check(vectors, rows, self.latents, "the rows")
+        return vectors - self.centre
+
+    def cheapest(
+        self, slopes: Tensor, curvatures: Tensor, count: int, barred: Tensor | None
+    ) -> Tensor:
+        """For each row, list the members h by rising `slope . h + curvature * |h|^2`.
+
+        Gives (n, count) positions, with -1 where only barred members are left.
+        """
+        prices = (slopes @ self.latents.T).addcmul_(curvatures[:, None], self.norms)
+        if barred is not None:
+            prices.masked_fill_(barred, torch.inf)
+        lowest = prices.topk(min(count, len(self.norms)), largest=False)
+        return lowest.indices.masked_fill_(lowest.values.isinf(), -1)
+
+
+@attrs.frozen(kw_only=True, eq=False, slots=False)
+class WithCorpus(gw.Explainer):
+    """An explainer that answers with members of a corpus."""
+
+    # As a Data it is described in the provenance. A short list of texts would be copied there.
+    corpus: gw.Data = gw.setting(
+        attrs.NOTHING, "The known cases, such as the training rows.", converter=gw.Data.of
+    )
+    other_subjects: bool = gw.setting(False, "Leave out the members with the row's own subject.")
+
+
+@attrs.frozen(kw_only=True, eq=False, slots=False)
+class Latent(gw.Explainer):
+    """An explainer that compares cases by their activations."""
+
+    layer: str | None = gw.setting(
+        None,
+        "Where cases are compared. By default an encoder's output, or else the input of the last "
+        "linear layer.",
+    )
+    pool: bool = gw.setting(
+        True, "Average feature maps and tokens over their positions. Otherwise they are flattened."
+    )
+
+    def space(self, model: gw.Model, rows: gw.Data) -> Space:
+        """Cut the model."""
+        return Space(model, model.prepare(next(rows.batches(1)).x), self.layer, self.pool)

@@ -1,0 +1,214 @@
+"""What each feature may be, and what a change of it costs: from reference rows and settings."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import glasswork as gw
+from glasswork import kit
+from glasswork_cases._goal import interval
+
+if TYPE_CHECKING:
+    from glasswork_cases._counterfactual import Counterfactual
+
+Array = NDArray[Any]
+
+_MOST_LEVELS = 1000
+_ENOUGH_ROWS = 20  # Fewer reference rows may be whole numbers, or of two values, by chance.
+
+
+@attrs.frozen(eq=False)
+class Category:
+    """Columns that change together, to one of the (levels, columns) `patterns`."""
+
+    columns: list[int]
+    patterns: Array
+
+
+class Features:
+    """The columns of a table, the features of a series or the channels of an image.
+
+    Attributes:
+        axis: The axis of the input along which they lie.
+        names: Their names.
+        scale: The change of each that counts as a distance of 1.
+        low: The least value to which each may be changed.
+        high: The greatest.
+        whole: Which hold integers.
+        categories: A table's categorical columns.
+    """
+
+    def __init__(
+        self, method: "Counterfactual", model: gw.Model, like: Tensor, seen: Tensor | None
+    ) -> None:
+        """Describe the input `like` of `model`. `seen` is the same input for the reference rows."""
+        axes, table = kit.axes_of(like, model), like.ndim == 2
+        self.axis = 1 + next(
+            (i for i, a in enumerate(axes) if a in ("feature", "channel")), len(axes) - 1
+        )
+        count = like.shape[self.axis]
+        named = model.columns is not None and len(model.columns.names) == count
+        self.columns = model.columns if named else None
+        self.names = self.columns.names if self.columns else tuple(map(str, range(count)))
+        self.scale, self.whole = np.ones(count), np.zeros(count, bool)
+        self.low, self.high = np.full(count, -np.inf), np.full(count, np.inf)
+        self.reference, cells = seen, None
+        if seen is not None:
+            if seen.ndim != like.ndim or seen.shape[self.axis] != count:
+                raise gw.DataError(
+                    f"The reference rows have shape {tuple(seen.shape[1:])}, and the explained rows "
+                    f"{tuple(like.shape[1:])}."
+                )
+            cells = seen.movedim(self.axis, 0).reshape(count, -1).cpu().numpy()
+            self._measure(cells)
+        elif model.hints.mean and model.hints.std and len(model.hints.mean) == count:
+            mean, deviation = np.array(model.hints.mean), np.array(model.hints.std)
+            self.low, self.high = -mean / deviation, (1 - mean) / deviation
+        self.whole[self.positions(method.integers, "integers")] = True
+        self.categories = self._categories(method.categories, cells) if table else []
+        if method.categories and not table:
+            raise gw.SettingsError("categories= is for tables, with one number in each cell.")
+        for name, scale in _mapping(method.scales, "scales").items():
+            if not (isinstance(scale, int | float) and 0 < scale < math.inf):
+                raise gw.SettingsError(f"The scale of {name!r} must be above 0, not {scale!r}.")
+            self.scale[self.positions([name], "scales")] = scale
+        self._restrict(method.ranges, like.dtype)
+        self.low = np.where(self.whole, np.ceil(self.low), self.low)
+        self.high = np.where(self.whole, np.floor(self.high), self.high)
+
+    def positions(self, given: Any, setting: str) -> list[int]:
+        """Find features by name or position."""
+        found = []
+        for one in () if given is None else [given] if np.ndim(given) == 0 else given:
+            one = one.item() if hasattr(one, "item") else one
+            if str(one) in self.names:
+                found.append(self.names.index(str(one)))
+            elif type(one) is int and -len(self.names) <= one < len(self.names):
+                found.append(one % len(self.names))
+            else:
+                raise gw.SettingsError(gw.unknown(f"feature in {setting}=", one, self.names))
+        return found
+
+    def _measure(self, cells: Array) -> None:
+        """Scale by the median absolute deviation, or else the mean one, at least 1 for integers."""
+        for i, column in enumerate(cells):
+            if len(column := column[np.isfinite(column)]):
+                self.low[i], self.high[i] = column.min(), column.max()
+                self.whole[i] = (column == column.round()).all()
+                deviations = np.abs(column - np.median(column))
+                self.scale[i] = np.median(deviations) or max(deviations.mean(), self.whole[i]) or 1
+
+    def _categories(self, given: Any, cells: Array | None) -> list[Category]:
+        """Collect the categories that are declared, then the model's, then those seen in `cells`."""
+        groups = [
+            self.positions(one, "categories")
+            for one in ([given] if isinstance(given, str) else given or ())
+        ]
+        found = [Category(group, self._patterns(group, cells)) for group in groups]
+        taken = [column for group in groups for column in group]
+        if len(set(taken)) < len(taken):
+            raise gw.SettingsError("categories= names a column twice.")
+        for name, levels in self.columns.levels.items() if self.columns else ():
+            if (column := self.names.index(name)) not in taken:
+                found.append(Category([column], np.arange(len(levels), dtype=float)[:, None]))
+                taken.append(column)
+        if cells is None:
+            return found
+        on, off = cells == self.high[:, None], cells == self.low[:, None]
+        binary = (on | off | np.isnan(cells)).all(1) & (self.low < self.high)
+        binary &= (cells.shape[1] >= _ENOUGH_ROWS) | ((self.low == 0) & (self.high == 1))
+        # A level that the reference lacks is a constant column among its neighbours.
+        idle = self.low == self.high
+        on[idle], binary[taken], idle[taken] = False, False, False
+        start = 0
+        while start < len(cells):
+            run = self._dummies(start, binary | idle, on) if binary[start] or idle[start] else []
+            if binary[run].any():
+                found.append(Category(run, self._patterns(run, cells)))
+            start += len(run) or 1
+        return found
+
+    def _dummies(self, start: int, binary: Array, on: Array) -> list[int]:
+        """List the columns from `start` that code one category.
+
+        No two are on at once. And either their names share a prefix, or one is on in every row.
+        """
+        covered, end = on[start].copy(), start + 1
+        while end < len(on) and binary[end] and not (covered & on[end]).any():
+            covered, end = covered | on[end], end + 1
+        if covered.all():
+            return list(range(start, end))
+        prefix, mark, _ = self.names[start].partition("_")
+        alike = [
+            bool(mark) and name.startswith(prefix + mark) for name in self.names[start + 1 : end]
+        ]
+        return list(range(start, start + 1 + [*alike, False].index(False)))
+
+    def _patterns(self, group: list[int], cells: Array | None) -> Array:
+        if cells is None:
+            if len(group) < 2:
+                raise gw.SettingsError(
+                    f"The levels of {gw.listing(self.names[i] for i in group)} are unknown: give reference=."
+                )
+            return np.eye(len(group))
+        rows = cells[group].T
+        rows = rows[~np.isnan(rows).any(1)]
+        keys = rows @ np.cos(np.arange(len(group)))  # Sorting whole rows is far slower.
+        patterns: Array = np.unique(rows[np.unique(keys, return_index=True)[1]], axis=0)
+        if len(patterns) > _MOST_LEVELS:
+            raise gw.DataError(
+                f"{self.names[group[0]]!r} has {len(patterns)} levels; the most is {_MOST_LEVELS}."
+            )
+        return patterns.astype(float)
+
+    def _restrict(self, ranges: Any, dtype: torch.dtype) -> None:
+        """Apply `ranges`: an interval for each number, or the allowed levels of a category."""
+        if not isinstance(ranges, Mapping | None):
+            self.low[:], self.high[:] = _inward(*interval(ranges, "ranges="), dtype)
+            levels = self.columns.levels if self.columns else {}
+            self.low[[*map(self.names.index, levels)]] = 0
+            self.high[[*map(self.names.index, levels)]] = np.inf
+            return
+        for name, allowed in (ranges or {}).items():
+            (column,) = self.positions([name], "ranges")
+            if self.columns and (levels := self.columns.levels.get(self.names[column])):
+                label = kit.Label(self.names[column], "categorical", levels)
+                codes = label.encode(
+                    [allowed] if isinstance(allowed, str) else list(allowed)
+                ).numpy()
+                self.categories = [
+                    Category(
+                        c.columns,
+                        c.patterns[np.isin(c.patterns[:, c.columns.index(column)], codes)],
+                    )
+                    if column in c.columns
+                    else c
+                    for c in self.categories
+                ]
+                continue
+            ends = _inward(*interval(allowed, f"The range of {name!r}"), dtype)
+            given = [
+                end if math.isfinite(end) else own
+                for end, own in zip(ends, (self.low[column], self.high[column]), strict=True)
+            ]
+            self.low[column], self.high[column] = given
+
+
+def _mapping(given: Any, setting: str) -> Mapping[Any, Any]:
+    if not (given is None or hasattr(given, "items")):
+        raise gw.SettingsError(f"{setting}= must map features to values, but is {given!r}.")
+    return {} if given is None else dict(given.items())
+
+
+def _inward(low: float, high: float, dtype: torch.dtype) -> Sequence[float]:
+    """Give the numbers of the model's precision that lie just inside an interval."""
+    exact = torch.tensor([low, high], dtype=torch.float64, device="cpu")
+    ends = exact.to(dtype)
+    outside = torch.stack([ends[0] < exact[0], ends[1] > exact[1]])
+    return ends.nextafter(ends.flip(0)).where(outside, ends).tolist()

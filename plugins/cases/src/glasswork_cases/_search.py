@@ -1,0 +1,312 @@
+"""Counterfactuals for tables, from the model's outputs alone.
+
+A beam search changes one more cell at each level, trying every level of a category and a ladder of
+steps for a number. It follows the points with the least `cost + weight * shortfall`, where the
+weight comes from the answers so far, and never tries a point that costs more than they do. Answers
+are then drawn back towards the row for as long as they stay valid.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from glasswork_cases._corpus import blocks
+from glasswork_cases._goal import Goal
+from glasswork_cases._problem import Problem
+
+_RUNGS, _RUNGS_IF_UNBOUNDED, _REACH_IF_UNBOUNDED = 6, 12, 1000
+_BEAM, _SPARE = 4, 2
+_HALVINGS = 11
+_STARTS_A_ROUND = 256
+
+
+def _pick(tensor: Tensor, index: Tensor) -> Tensor:
+    """Take (n, k) entries along the second axis."""
+    return tensor.take_along_dim(index[..., None] if tensor.ndim == 3 else index, 1)
+
+
+def _lowest(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Give each row's least keys with their positions. Ties go by position, whatever the batch."""
+    values, order = keys.sort(dim=1, stable=True)
+    return values[:, :count], order[:, :count]
+
+
+class Moves:
+    """The M changes of one cell that are tried for each row.
+
+    Attributes:
+        cell: (M,) which cell changes.
+        value: (n, M) its new value.
+        cost: (n, M) of the change; infinite if it is not allowed.
+        inner: (n, M) the cost of the rung before, down to which a number may be drawn back.
+        rungs: The length of a ladder. Ladders come first, two for each number.
+    """
+
+    def __init__(self, problem: Problem, rows: Tensor) -> None:
+        numbers, device = problem.numbers, rows.device
+        origin, scale = problem.origin[rows, :numbers, None], problem.scale[:numbers, None]
+        ends = torch.stack([problem.low[rows], problem.high[rows]], 2) - origin
+        reach = _REACH_IF_UNBOUNDED * origin.abs().maximum(scale)
+        room = ends.where(ends.isfinite(), ends.sign() * reach)
+        first = (scale / 4).maximum(problem.whole[:, None].to(scale)).minimum(room.abs() / 8)
+        self.rungs = _RUNGS_IF_UNBOUNDED if problem.unbounded else _RUNGS
+        powers = torch.linspace(1, 0, self.rungs, device=device)
+        steps = room[..., None] * (first / room.abs()).nan_to_num()[..., None] ** powers
+        cell = torch.arange(numbers, device=device).repeat_interleave(2 * self.rungs)
+        values = problem.snap((origin[..., None] + steps).flatten(1), rows[:, None], cell)
+        distances = (values - problem.origin[rows][:, cell]).abs() / problem.scale[cell]
+        ladders = distances.view(len(rows), -1, self.rungs)
+        inner = torch.nn.functional.pad(ladders[..., :-1], (1, 0)).flatten(1)
+        allowed = torch.cat([distances > inner, *(may[rows] for may in problem.allowed)], 1)
+        sizes = cell.new_tensor([len(patterns) for patterns in problem.patterns])
+        levels = [
+            torch.arange(len(p), device=device).expand(len(rows), -1) for p in problem.patterns
+        ]
+        self.ladders = len(cell)
+        self.cell = torch.cat([cell, numbers + torch.repeat_interleave(sizes)])
+        self.value = torch.cat([values, *levels], 1)
+        ones = torch.ones_like(self.value[:, self.ladders :])
+        self.cost = (torch.cat([distances, ones], 1) + problem.sparsity).where(allowed, torch.inf)
+        self.inner = (torch.cat([inner, ones], 1) + problem.sparsity).where(allowed, torch.inf)
+
+    def before(self, margins: Tensor, parents: Tensor) -> Tensor:
+        """Give for (n, B, M) margins those at the last rung before that was tried."""
+        ladders = margins[..., : self.ladders].unflatten(2, (-1, self.rungs))
+        rungs = [parents[..., None].expand(ladders.shape[:3])]
+        for rung in ladders.unbind(3)[:-1]:
+            rungs.append(rung.where(rung.isfinite(), rungs[-1]))
+        rest = parents[..., None].expand_as(margins[..., self.ladders :])
+        return torch.cat([torch.stack(rungs, 3).flatten(2), rest], 2)
+
+    def best(self, keys: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Give the least of (n, B, M) keys, one a ladder at most, with their beams and moves."""
+        least, rung = keys[..., : self.ladders].unflatten(2, (-1, self.rungs)).min(3)
+        moves = torch.arange(keys.shape[2], device=keys.device)
+        rest = moves[self.ladders :].expand(*keys.shape[:2], -1)
+        moves = torch.cat([rung + moves[: self.ladders : self.rungs], rest], 2)
+        values, order = _lowest(torch.cat([least, keys[..., self.ladders :]], 2).flatten(1), count)
+        return values, order // moves.shape[2], moves.flatten(1).gather(1, order)
+
+
+class Search:
+    """Finds `count` answers for some rows of a problem. A cost of infinity marks an empty place."""
+
+    def __init__(self, problem: Problem, goal: Goal, rows: Tensor, count: int) -> None:
+        self.problem, self.goal, self.rows, self.count = problem, goal, rows, count
+        self.origin, self.moves = problem.origin[rows, None], Moves(problem, rows)
+        self.points = self.origin.repeat(1, count + _SPARE, 1)
+        self.costs = torch.full_like(self.points[..., 0], torch.inf)
+        self.ranks = self.costs.clone()
+        everyone = torch.arange(len(rows), device=rows.device)
+        self.start = self._margins(everyone, lambda some: self.origin[some, 0])[:, None]
+        self._singles: Tensor | None = None
+
+    def _margins(self, owners: Tensor, points: Callable[[slice], Tensor]) -> Tensor:
+        """Evaluate points that are made batch by batch. `owners` says whose they are."""
+        inputs, margins = self.problem.inputs, self.origin.new_empty(len(owners))
+
+        def run(some: slice) -> None:
+            margins[some] = self.problem.margin(self.goal, points(some), self.rows[owners[some]])
+
+        for _ in inputs.model.in_batches(run, len(owners), inputs.x):
+            pass
+        return margins
+
+    def _varied(self, points: Tensor, which: Tensor, cells: Tensor, values: Tensor) -> Tensor:
+        """Evaluate the (n, k, F) `points` with flat numbers `which`, each with one cell set."""
+        flat = points.flatten(0, 1)
+
+        def made(some: slice) -> Tensor:
+            return flat.index_select(0, which[some]).scatter_(
+                1, cells[some, None], values[some, None]
+            )
+
+        return self._margins(which // points.shape[1], made)
+
+    def _children(self, beam: Tensor, parents: Tensor, moves: Tensor) -> Tensor:
+        cells, values = self.moves.cell[moves], self.moves.value.gather(1, moves)
+        return _pick(beam, parents).scatter(2, cells[..., None], values[..., None])
+
+    def beam(self, width: int) -> None:
+        """Search from the rows, level by level."""
+        moves, beam, margins = self.moves, self.origin, self.start
+        costs = torch.zeros_like(margins)
+        for depth in range(min(self.problem.most_changes, beam.shape[2])):
+            bound = self.ranks[:, self.count - 1, None, None]
+            untouched = (beam == self.origin).index_select(2, moves.cell)
+            tried = untouched & (costs[..., None] + moves.inner[:, None] < bound)
+            if depth or self._singles is None:
+                row, parent, move = tried.nonzero().unbind(1)
+                if not len(row):
+                    break
+                which, values = row * beam.shape[1] + parent, moves.value[row, move]
+                found = torch.full_like(tried, -torch.inf, dtype=beam.dtype)
+                found[row, parent, move] = self._varied(beam, which, moves.cell[move], values)
+                self._singles = self._singles if depth else found
+            else:
+                found = self._singles
+            totals, before = costs[..., None] + moves.cost[:, None], moves.before(found, margins)
+            # What a valid point will cost once its last change is drawn back to the boundary.
+            spare = (moves.cost - moves.inner)[:, None] * found / (found - before)
+            hopes = (totals - spare).where((found >= 0) & (before < 0), torch.inf)
+            hopes, parents, chosen = moves.best(hopes, 4 * self.points.shape[1])
+            self.keep(self._children(beam, parents, chosen), hopes)
+            bound = self.ranks[:, self.count - 1, None, None]
+            known = self.ranks[:, : self.count].nan_to_num(posinf=0).amax(1, keepdim=True)
+            # Without an answer yet, only the shortfall counts.
+            keys = totals * (self.start.abs() / known).nan_to_num(posinf=1e-6)[..., None] - found
+            useful = (found < 0) & (found >= margins[..., None]) & (totals < bound)
+            keys, parents, chosen = moves.best(keys.where(useful, torch.inf), 2 * width)
+            beam, flat = self._children(beam, parents, chosen), parents * found.shape[2] + chosen
+            twins = (beam[:, :, None] == beam[:, None]).all(3).tril(-1).any(2)
+            keys, order = _lowest(keys.masked_fill(twins, torch.inf), width)
+            beam, flat = _pick(beam, order), flat.gather(1, order)
+            margins = found.flatten(1).gather(1, flat)
+            costs = totals.flatten(1).gather(1, flat).where(keys.isfinite(), torch.inf)
+
+    def keep(self, points: Tensor, costs: Tensor) -> None:
+        """Choose again among the answers and these, one by one.
+
+        A point that makes all the changes of an earlier choice is out, and one that shares cells
+        with earlier choices counts as dearer.
+        """
+        points, costs = torch.cat([self.points, points], 1), torch.cat([self.costs, costs], 1)
+        changed = points != self.origin
+        ways = (points + 2).where(self.problem.nominal, (points - self.origin).sign()) * changed
+        shares = changed / changed.sum(2, keepdim=True).clamp(min=1)
+        used, left, order, ranks = torch.zeros_like(changed[:, :1]), costs, [], []
+        for place in range(self.points.shape[1]):
+            toll = self.problem.diversity * (shares * used).sum(2) if place < self.count else 0
+            rank, best = (left * (1 + toll)).min(1, keepdim=True)
+            own = _pick(ways, best)
+            left = left.masked_fill(((ways == own) | (own == 0)).all(2), torch.inf)
+            used = used | (own != 0)
+            order.append(best)
+            ranks.append(rank)
+        self.ranks, chosen = torch.cat(ranks, 1), torch.cat(order, 1)
+        self.points = _pick(points, chosen)
+        self.costs = costs.gather(1, chosen).where(self.ranks.isfinite(), torch.inf)
+
+    def settle(self) -> None:
+        """Draw the answers back, and choose among them by what they really cost."""
+        points, active = self.points, self.costs.isfinite()
+        self.costs = torch.full_like(self.costs, torch.inf)
+        self.keep(*self.tighten(points, active))
+
+    def tighten(
+        self, points: Tensor, valid: Tensor, apart: Callable[[Tensor, Tensor], Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Take back all, half, a quarter and so on of one change: each time what saves most.
+
+        Gives the (n, k, F) points and their costs. `apart(points, owners)` may forbid some.
+        """
+        problem, points, slots = self.problem, points.clone(), points.shape[1]
+        flat, origin = points.flatten(0, 1), self.origin.expand_as(points).flatten(0, 1)
+        shares = 0.5 ** torch.arange(_HALVINGS, device=flat.device)
+        opened = (flat != origin) & valid.view(-1, 1)
+        while opened.any():
+            which, cell = opened.nonzero().unbind(1)
+            now, home = flat[which, cell, None], origin[which, cell, None]
+            values = home.repeat(1, _HALVINGS)
+            number = cell < problem.numbers
+            drawn = now[number] + shares[1:] * (home - now)[number]
+            values[number, 1:] = problem.snap(
+                drawn, self.rows[which[number] // slots, None], cell[number, None]
+            )
+            saved = ((now - home).abs() - (values - home).abs()) / problem.scale[cell, None]
+            saved = saved.where(number[:, None], 1) + problem.sparsity * (values == home)
+            new = (saved > 0) & (values != torch.cat([now, values[:, :-1]], 1))
+            line, step = new.nonzero().unbind(1)
+            tried = which[line], cell[line], values[line, step]
+            works = self._varied(points, *tried) >= 0
+            if apart is not None:
+                moved = flat[tried[0]].scatter_(1, tried[1][:, None], tried[2][:, None])
+                works &= apart(moved, tried[0] // slots)
+            gain, step = (saved * torch.zeros_like(new).index_put_((line, step), works)).max(1)
+            gains = torch.zeros_like(flat).index_put_((which, cell), gain)
+            best = gains.argmax(1)[which] == cell
+            best &= gain > 0
+            flat[which[best], cell[best]] = values[best, step[best]]
+            opened = (gains > 0) & (flat != origin)
+        costs = problem.costs(points, self.origin).sum(2)
+        within = (points != self.origin).sum(2) <= problem.most_changes
+        return points, costs.where(valid & within, torch.inf)
+
+    def scatter(
+        self,
+        samples: int,
+        seed: int,
+        apart: Callable[[Tensor, Tensor], Tensor] | None = None,
+        wanted: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Look among reference rows and random points, for the `wanted` rows, until one is valid."""
+        problem, draw = self.problem, np.random.default_rng(seed)
+        points = self.origin.repeat(1, self.points.shape[1], 1)
+        costs = torch.full_like(self.costs, torch.inf)
+        for _ in range(-(-samples // _STARTS_A_ROUND)):
+            starts = problem.starts(draw, _STARTS_A_ROUND)
+            if not len(owners := (wanted & costs[:, 0].isinf()).nonzero()[:, 0]):
+                break
+            for some in blocks(len(owners), 8 * _STARTS_A_ROUND * points.shape[2]):
+                own = owners[some]
+                tried = starts(self.rows[own])
+                flat, whose = tried.flatten(0, 1), own.repeat_interleave(_STARTS_A_ROUND)
+                works = self._margins(whose, flat.__getitem__) >= 0
+                works = works if apart is None else works & apart(flat, whose)
+                prices = problem.costs(tried, self.origin[own]).sum(2)
+                costs[own], order = _lowest(
+                    prices.where(works.view_as(prices), torch.inf), costs.shape[1]
+                )
+                points[own] = _pick(tried, order)
+        return self.tighten(points, costs.isfinite(), apart)
+
+
+@torch.no_grad()
+def search(
+    problem: Problem, goal: Goal, output: Tensor, rows: Tensor, count: int, samples: int, seed: int
+) -> Tensor:
+    """Give (n, count, F) answers for these rows, with the row itself where there is none."""
+    levels = sum(map(len, problem.patterns))
+    width = 8 * _BEAM * (2 * _RUNGS_IF_UNBOUNDED * problem.numbers + levels)
+    parts = []
+    for some in blocks(len(rows), max(width, 8 * (count + _SPARE) * problem.origin.shape[1])):
+        found = Search(problem, goal, rows[some], count)
+        if (near := goal.near_side(output)) is not None:
+            rough = _beams(Search(problem, near, rows[some], count))
+            owners = torch.arange(len(rough.rows), device=rows.device)
+            owners = owners.repeat_interleave(rough.points.shape[1])
+            inside = found._margins(owners, rough.points.flatten(0, 1).__getitem__) >= 0
+            found.keep(rough.points, rough.costs.where(inside.view_as(rough.costs), torch.inf))
+        parts.append(_completed(_beams(found), samples, seed))
+    return torch.cat(parts)
+
+
+def _beams(found: Search) -> Search:
+    """Go greedily first, which sets the bound and the weight for a wider beam."""
+    for width in (1, _BEAM):
+        found.beam(width)
+        found.settle()
+    return found
+
+
+def _completed(found: Search, samples: int, seed: int) -> Tensor:
+    """Fill the empty places from scattered starts: with any answer, then with ones set apart."""
+    problem, count = found.problem, found.count
+    if (empty := found.costs[:, 0].isinf()).any():
+        found.keep(*found.scatter(samples, seed, wanted=empty))
+    points, filled = found.points[:, :count].clone(), found.costs[:, :count].isfinite()
+    gap = problem.distances(points[:, 0], found.origin[:, 0]).sum(1).clamp(max=2) / 4
+
+    def apart(others: Tensor, owners: Tensor) -> Tensor:
+        nearest = problem.distances(others[:, None], points[owners]).sum(2)
+        return nearest.where(filled[owners], torch.inf).amin(1) >= gap[owners]
+
+    for place in range(1, count):
+        if (wanted := filled[:, place - 1] & ~filled[:, place]).any():
+            others, costs = found.scatter(samples, seed, apart, wanted)
+            cost, best = costs.min(1, keepdim=True)
+            points[wanted, place] = _pick(others, best)[wanted, 0]
+            filled[wanted, place] = cost[wanted, 0].isfinite()
+    return points.where(filled[..., None], found.origin)

@@ -1,0 +1,109 @@
+"""From a batch to its counterfactuals: set up, search, and check on the model."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import glasswork as gw
+from glasswork import kit
+from glasswork_cases._changes import Counterfactuals
+from glasswork_cases._descent import descend
+from glasswork_cases._features import Features
+from glasswork_cases._goal import Goal
+from glasswork_cases._problem import Problem
+from glasswork_cases._search import search
+from glasswork_cases._space import require_finite, wide
+
+if TYPE_CHECKING:
+    from glasswork_cases._counterfactual import Counterfactual
+
+_MOST_SEARCHED = 128  # Features that may change. Past this, and without categories, gradients lead.
+_MOST_REFERENCE = 2**24  # Numbers read from the reference rows.
+
+
+def _inputs(model: gw.Model, x: Any, layer: str | None) -> kit.Inputs:
+    """Give the one tensor that changes, with the model that takes it."""
+    if layer is not None:
+        body, model = model.split(layer)
+        x = body(x)
+    inputs = kit.Inputs.choose(model, gw.tree.apply(Tensor.detach, x), None)
+    if inputs.discrete or inputs.tensors[0].ndim < 2:
+        raise gw.DataError(
+            "A counterfactual changes rows of real numbers. For token ids, give layer= or use "
+            "nearest_miss. For measurements, pass x.float(), shaped (rows, features)."
+        )
+    return inputs if len(inputs.slots) == 1 else kit.Inputs.choose(model, inputs.x, inputs.keys[0])
+
+
+def _reference(method: "Counterfactual", model: gw.Model, like: Tensor) -> Tensor | None:
+    """Read the reference rows, or an evenly spaced part of very many."""
+    if (rows := method.reference) is None:
+        return None
+    most, parts = max(_MOST_REFERENCE // like[0].numel(), 8), list[Tensor]()
+    if rows.size is not None and rows.size > most:
+        rows = rows.take(np.linspace(0, rows.size - 1, most).round())
+    for batch in model.batches(rows, None if method.layer or like.ndim > 2 else most):
+        parts.append(wide(_inputs(model, batch.x, method.layer).tensors[0]))
+        if sum(map(len, parts)) >= most:
+            break
+    return gw.tree.pad(parts)
+
+
+def solve(method: "Counterfactual", model: gw.Model, data: gw.Data) -> Counterfactuals:
+    """Explain one batch."""
+    with torch.no_grad():
+        inputs = _inputs(model, data.x, method.layer)
+        like, count = inputs.tensors[0], method.count or 1
+        features = model.remember(
+            method, lambda: Features(method, inputs.model, like, _reference(method, model, like))
+        )
+    output = inputs.model.predict(inputs.x)
+    require_finite(output.clamp(min=-1e4), data, "the rows")  # A log probability may be -inf.
+    goal, problem = (
+        Goal.of(model, data, output, method.target, method.between),
+        Problem(method, inputs, features),
+    )
+    everyone, already = torch.arange(len(like), device=like.device), goal.met(output)
+    searched = bool(features.categories) or problem.unfixed <= _MOST_SEARCHED
+    points = problem.origin[:, None].repeat(1, count, 1)
+    if len(rows := everyone[~already & problem.free.any(1)]):
+        if searched:
+            points[rows] = search(problem, goal, output, rows, count, method.samples, method.seed)
+        else:
+            points[rows] = descend(problem, goal, rows, count, method.steps)
+    values = torch.stack([problem.decode(each, everyone) for each in points.unbind(1)], 1)
+    outputs = [inputs.model.predict(inputs.swapped([each])) for each in values.unbind(1)]
+    valid = torch.stack([goal.met(each) for each in outputs], 1)
+    valid[:, 1:] &= ~already[:, None]
+    values[~valid] = like[:, None].expand_as(values)[~valid]
+    distances, before = problem.distances(points, problem.origin[:, None]), goal.shown(output)
+    after = torch.stack([goal.shown(each) for each in outputs], 1).where(valid, before[:, None])
+
+    def kept(tensor: Tensor) -> Tensor:
+        return (tensor if method.count else tensor[:, 0]).cpu()
+
+    diagnostics: dict[str, Any] = {
+        "found": valid.sum(1).cpu(),
+        "changes": kept((distances > 0).sum(2) * valid),
+        "before": before.cpu(),
+        "after": kept(after),
+        "solver": "search" if searched else "gradients",
+    }
+    if method.reference is None and like.ndim == 2:
+        diagnostics["note"] = (
+            "Without reference=, a change of 1 counts alike in every feature, and no range, whole "
+            "number or one-hot group is known but those that were given."
+        )
+    return Counterfactuals(
+        values=kept(wide(values)),
+        inputs=wide(like).to("cpu", copy=True),
+        valid=kept(valid),
+        distance=kept(distances.sum(2).where(valid, torch.nan)),
+        goals=goal.words,
+        columns=features.columns,
+        target=goal.target.record(),
+        dims=("row", *["counterfactual"] * bool(method.count), *kit.axes_of(like, inputs.model)),
+        diagnostics=diagnostics,
+    )
