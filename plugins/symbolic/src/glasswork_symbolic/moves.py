@@ -1,0 +1,252 @@
+"""The neighbours of a formula, each with an estimate of its error."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from glasswork_symbolic import calculus, seeds
+from glasswork_symbolic.calculus import Array
+from glasswork_symbolic.fitting import Fit, Problem
+from glasswork_symbolic.formula import (
+    PLAIN,
+    Factor,
+    Free,
+    Product,
+    Sum,
+    Term,
+    constants,
+    monomial,
+    scaled,
+    summands,
+)
+from glasswork_symbolic.grammar import Bank, Grammar, bounded, curves
+
+Proposal = tuple[Sum, float]
+
+_TERMS_A_STEP, _MOST_CACHED = 3, 40_000_000
+_MOST_CELLS_ADDED = 8_000_000
+
+
+def _replaced(items: tuple[Factor, ...], position: int, *new: Factor) -> Product:
+    return (*items[:position], *new, *items[position + 1 :])
+
+
+def simpler(fit: Fit) -> Iterator[Proposal]:
+    """Yield the formula with a constant fixed at 0 or a plain value, and with many such at once."""
+    problem, pins = fit.problem, {}
+    for i, (value, role) in enumerate(constants(fit.terms)):
+        step = {"power": 0.5, "phase": math.pi / 2}.get(role)
+        pins[i] = round(value / step) * step if step else 0.0
+    errors = {i: fit.error + (pins[i] - fit.values[i]) ** 2 / fit.covariance[i, i] for i in pins}
+    order = sorted(pins, key=errors.__getitem__)
+    for i in order[:4]:
+        yield fit.pinned({i: pins[i]})
+    cheap = [i for i in order if problem.surprise(errors[i]) < problem.surprise(fit.error) + 4]
+    for count in {len(cheap), len(cheap) // 2} - {0, 1}:
+        yield fit.pinned({i: pins[i] for i in cheap[:count]})
+
+
+def _freed(factors: Product, x: Array) -> Iterator[Product]:
+    """Yield a product with one of its powers set free, or every power of one variable."""
+    for position, (shape, argument, power) in enumerate(factors):
+        if shape == PLAIN and type(power) is not Free:
+            yield _replaced(factors, position, Factor(shape, argument, Free(power)))
+        for i, term in enumerate(() if isinstance(argument, int) else argument):
+            for inner in _freed(term.factors, x) if len(summands(argument)) < 4 else ():
+                terms = summands(argument)
+                changed = (*terms[:i], Term(term.weight, inner), *terms[i + 1 :])
+                yield _replaced(factors, position, Factor(shape, changed, power))
+
+
+@attrs.frozen(eq=False)
+class _Gap:
+    """What a fit leaves unexplained, and the directions in which its constants can still move."""
+
+    fit: Fit
+    terms: Sum
+    probes: Array
+    error: float
+
+    @classmethod
+    def of(cls, fit: Fit, columns: Array, owners: list[int], without: int | None) -> "_Gap":
+        kept = [i for i, owner in enumerate([*range(len(fit.terms)), *owners]) if owner != without]
+        basis = np.linalg.qr(columns[kept].T)[0].T
+        left = columns[-1] - (basis @ columns[-1]) @ basis
+        error = float(left @ left) + 1e-300
+        terms = tuple(term for i, term in enumerate(fit.terms) if i != without)
+        return cls(fit, terms, np.vstack([basis, left / math.sqrt(error)]), error)
+
+    def errors(self, unit: Array, starts: Array | None = None) -> Array:
+        """Estimate the error with each of these unit columns added.
+
+        Within a family, whose first members are at `starts`, a column may be blended with the
+        next. That stands for the constants between their two places on the grid.
+        """
+        overlap = (unit @ self.probes.T.astype(unit.dtype)).astype(float)
+        known, pull = overlap[:, :-1], overlap[:, -1]
+        tiny = 100 * np.finfo(unit.dtype).eps + 1e-12
+        room = np.maximum(1 - np.square(known).sum(1), 0) + tiny
+        gain = pull * pull / room
+        if starts is not None:
+            shared = np.vecdot(unit[:-1], unit[1:]) - np.vecdot(known[:-1], known[1:])
+            first = pull[:-1] * room[1:] - pull[1:] * shared
+            second = pull[1:] * room[:-1] - pull[:-1] * shared
+            volume = room[:-1] * room[1:] - shared * shared
+            between = (first * second > 0) & (volume > 0)
+            between[starts[1:-1] - 1] = False
+            gain[:-1] = np.where(
+                between, (first * pull[:-1] + second * pull[1:]) / volume, gain[:-1]
+            )
+        errors: Array = self.error * np.maximum(1 - gain, tiny)
+        return errors
+
+
+@attrs.define(eq=False, slots=False)
+class Moves:
+    """Proposes changes to formulas, by screening every member of a bank in one product."""
+
+    problem: Problem
+    grammar: Grammar
+    bank: Bank
+    rng: np.random.Generator
+    _measured: dict[Product, Array] = attrs.field(factory=dict, init=False)
+
+    @functools.cached_property
+    def _lengths(self) -> Array:
+        return self._lengths_of(self.bank)
+
+    def _lengths_of(self, bank: Bank) -> Array:
+        return np.array([self.problem.length((Term(1.0, f.member(0)),)) for f in bank.families])
+
+    @functools.cached_property
+    def _multipliers(self) -> list[Product]:
+        """The monomials that a new term may start with, as many as there is room for."""
+        curved = [] if self.grammar.ridges else self.grammar.curved
+        products = [monomial(v) for v in curved] + [monomial(v, v) for v in curved[:2]]
+        return [(), *products[: _MOST_CELLS_ADDED // self.bank.values.size]]
+
+    def _unit(self, bank: Bank, by: Array) -> Array:
+        """Measure the bank's members times some values, and scale them to length 1."""
+        columns = self.problem.measure(bank.values * bounded(by).astype(bank.values.dtype))
+        norms = np.sqrt(np.vecdot(columns, columns))
+        columns *= np.where(norms > 0, 1 / norms, 0)[:, None]
+        self.problem.work += bank.values.size // 20_000
+        return columns
+
+    def _times(self, factors: Product) -> Array:
+        if factors in self._measured:
+            return self._measured[factors]
+        values, slopes = calculus.product(factors, self.problem.points)
+        unit = self._unit(self.bank, values)
+        if not slopes and unit.size * len(self._measured) < _MOST_CACHED:
+            self._measured[factors] = unit
+        return unit
+
+    def _best(
+        self, gap: _Gap, bank: Bank, unit: Array, make: Callable[[Product], Sum]
+    ) -> Iterator[Proposal]:
+        """Yield the best members of the most promising families, put in place by `make`."""
+        errors = gap.errors(unit, bank.starts)
+        least = np.minimum.reduceat(errors, bank.starts[:-1])
+        lengths = self._lengths if bank is self.bank else self._lengths_of(bank)
+        surprise = self.problem.surprise(least)
+        ranked = [np.argsort(surprise + p * lengths)[:2].tolist() for p in (1, 10)]
+        for family in dict.fromkeys(ranked[0] + ranked[1]):
+            row = errors[bank.starts[family] : bank.starts[family + 1]].argmin()
+            yield make(bank.families[family].member(int(row))), float(least[family])
+
+    def _added(self, gap: _Gap, stems: Sequence[Product]) -> Iterator[Proposal]:
+        """Yield a new term: one of the stems times a member of the bank."""
+        for stem in dict.fromkeys(stems):
+            make = functools.partial(_with_term, gap.terms, stem)
+            yield from self._best(gap, self.bank, self._times(stem), make)
+        if len(given := self.problem.given):
+            errors = gap.errors(given / (np.linalg.norm(given, axis=1, keepdims=True) + 1e-300))
+            for i in np.argsort(errors)[:2].tolist():
+                yield _with_term(gap.terms, (), monomial(len(self.problem.points) + i)), errors[i]
+
+    def _curves(self, gap: _Gap, stem: Product, inners: Sequence[Sum]) -> Iterator[Proposal]:
+        """Yield a new term: the stem times a curve of one of the sums."""
+        x, shapes = self.problem.points, self.grammar.shapes
+        for inner in inners:
+            # The weight of the largest summand is fixed at 1, so that the others read well.
+            largest = max(inner, key=lambda term: calculus.total((term,), x)[0].std())
+            others = tuple(term for term in inner if term is not largest)
+            inner = (Term(1.0, largest.factors), *scaled(others, Free(1 / largest.weight)))
+            if entries := list(curves(inner, calculus.total(inner, x)[0], shapes, 6)):
+                bank = Bank.of(entries)
+                unit = self._unit(bank, calculus.product(stem, x)[0])
+                self.problem.work += 100
+                make = functools.partial(_with_term, gap.terms, stem)
+                yield from self._best(gap, bank, unit, make)
+
+    def _grown(self, whole: _Gap, term: int, position: int) -> Iterator[Proposal]:
+        """Yield the formula with one more summand inside one factor."""
+        x, factors = self.problem.points, whole.terms[term].factors
+        shape, argument, power = factors[position]
+        others = calculus.product(_replaced(factors, position), x)[0]
+        unit = self._unit(self.bank, others * calculus.steepness(factors[position], x))
+
+        def make(member: Product) -> Sum:
+            grown = Factor(shape, (*summands(argument), Term(Free(0), member)), power)
+            rest = whole.terms[:term] + whole.terms[term + 1 :]
+            return _with_term(rest, (), _replaced(factors, position, grown))
+
+        return self._best(whole, self.bank, unit, make)
+
+    def around(self, fit: Fit) -> Iterator[Proposal]:
+        """Yield the neighbours of a fit."""
+        columns, owners = self.problem.columns(fit.terms)
+        whole = _Gap.of(fit, columns, owners, None)
+        yield from simpler(fit)
+        yield _with_term(fit.terms, (), ()), fit.error
+        yield from self._added(whole, self._multipliers)
+        if self.grammar.ridges:
+            yield from self._ridges(whole, columns)
+        changeable = [i for i in range(len(fit.terms)) if i in owners or not self.grammar.ridges]
+        for i in self.rng.permutation(changeable)[:_TERMS_A_STEP].tolist():
+            gap = _Gap.of(fit, columns, owners, i)
+            yield gap.terms, gap.error
+            yield from self._changed(whole, gap, i)
+
+    def _changed(self, whole: _Gap, gap: _Gap, term: int) -> Iterator[Proposal]:
+        """Yield the formula with one term replaced, multiplied, cut down or grown."""
+        factors = whole.terms[term].factors
+        if self.problem.is_given(factors):
+            yield from self._added(gap, [()])
+            return
+        stems = [_replaced(factors, position) for position in range(len(factors))]
+        fitted = bool(constants((Term(1.0, factors),)))
+        if not self.grammar.ridges:
+            yield from self._added(gap, [*self._multipliers[:4], factors, *stems])
+            yield from self._added(whole, [factors, *stems] if fitted else [])
+            for changed in (*stems, *_freed(factors, self.problem.points)):
+                yield _with_term(gap.terms, (), changed), whole.error
+        for position, (shape, argument, power) in enumerate(factors):
+            if fitted or shape != PLAIN or power < 0 or power % 1:
+                yield from self._grown(whole, term, position)
+            if len(inner := tuple(t for t in summands(argument) if t.factors and t.weight)) > 1:
+                yield from self._curves(gap, stems[position], [inner])
+
+    def _ridges(self, whole: _Gap, columns: Array) -> Iterator[Proposal]:
+        """Yield a new curve along a promising direction, or one in place of the linear part."""
+        fit, curved = whole.fit, list(self.grammar.curved)
+        x = self.problem.points[curved]
+        inners = [
+            tuple(Term(Free(w), monomial(v)) for v, w in zip(curved, weights, strict=True) if w)
+            for weights in seeds.directions(x, whole.probes[-1], self.rng)
+        ]
+        linear = tuple(t for t in fit.terms if t.factors and t.factors[0][::2] == (PLAIN, 1))
+        yield from self._curves(whole, (), [i for i in (*inners, linear) if i])
+        if linear:
+            rest = tuple(t for t in fit.terms if t not in linear)
+            columns, owners = self.problem.columns(rest)
+            gap = _Gap.of(attrs.evolve(fit, terms=rest), columns, owners, None)
+            yield from self._curves(gap, (), [linear])
+
+
+def _with_term(terms: Sum, stem: Product, factors: Product) -> Sum:
+    return (*terms, Term(Free(1), stem + factors))

@@ -1,0 +1,122 @@
+"""The search that all four methods share: best first, over sums of terms."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+import attrs
+import numpy as np
+
+from glasswork_symbolic import calculus, seeds
+from glasswork_symbolic.fitting import Fit, Problem, refine, solve, standard
+from glasswork_symbolic.formula import Free, Sum, Term, monomial, outline, size
+from glasswork_symbolic.grammar import Bank, Grammar
+from glasswork_symbolic.moves import Moves, Proposal
+
+# Steps take turns at these limits on the nats of the formula that they start from. With no limit
+# formulas grow; the limits keep the search looking for a short exact form.
+_LIMITS = (18, math.inf, 30, math.inf, 44, math.inf, 62)
+_GROWTH = 24
+_TRIED, _REFINED = 36, 6
+_PATIENCE, _PATIENCE_AT_FLOOR = 24, 6
+
+
+@attrs.define(eq=False)
+class Search:
+    """The best fit so far of each structure, and the steps that find more."""
+
+    problem: Problem
+    grammar: Grammar
+    fits: dict[str, Fit] = attrs.field(factory=dict, init=False)
+    _tried: Counter[str] = attrs.field(factory=Counter, init=False)
+    _expanded: Counter[Fit] = attrs.field(factory=Counter, init=False)
+
+    def ranked(self) -> list[Fit]:
+        """List the fits, best score first."""
+        return sorted(self.fits.values(), key=lambda fit: fit.score)
+
+    def _keep(self, fit: Fit) -> None:
+        key = outline(fit.terms)
+        better = key not in self.fits or fit.score < self.fits[key].score - 0.5
+        if better and calculus.is_safe(fit.terms, self.problem.points):
+            self.fits[key] = fit
+
+    def _fit(self, formulas: Iterable[Sum], refined: int) -> None:
+        """Solve each formula, and fit the inner constants of those that promise most."""
+        solved = [solve(self.problem, t) for t in formulas if size(t) <= self.grammar.longest]
+        rough = []
+        for fit in filter(None, solved):
+            if len(fit.order) == len(fit.terms):
+                self._keep(fit)
+            else:
+                rough.append(fit)
+        rough.sort(key=lambda fit: self._cost(fit.hope + 0.003 * fit.error, fit.length))
+        for fit in rough[:refined]:
+            self._tried[outline(fit.terms)] += 1
+            self._keep(refine(fit))
+
+    def _cost(self, error: float, length: float) -> float:
+        return float(self.problem.surprise(error)) + length
+
+    def start(self, formulas: Iterable[Sum], refined: int = 20) -> None:
+        """Add formulas to start from."""
+        distinct = {outline(terms): terms for terms in map(standard, formulas)}
+        self._fit(distinct.values(), refined)
+
+    def start_from_sums(self) -> None:
+        """Add 0, a constant, and sparse sums of monomials and given columns."""
+        problem = self.problem
+        given = range(len(problem.points), len(problem.points) + len(problem.given))
+        products = [*self.grammar.monomials(problem.points), *map(monomial, given)]
+        columns = problem.columns(tuple(Term(1.0, factors) for factors in products))[0][:-1]
+        most = self.grammar.longest // 2 + 1
+        self.start([(), (Term(Free(1)),), *seeds.sums(products, columns, problem.target, most)])
+
+    def run(self, bank: Bank, budget: float, rng: np.random.Generator) -> None:
+        """Improve on the fits until `budget` columns have been fitted, or nothing gets better."""
+        problem, moves = self.problem, Moves(self.problem, self.grammar, bank, rng)
+        stop, stale, best = problem.work + budget, 0, self.ranked()[0]
+        for limit in itertools.cycle(_LIMITS):
+            settled = best.misfit < 1.2
+            if problem.work > stop or stale >= (_PATIENCE_AT_FLOOR if settled else _PATIENCE):
+                return
+            parent = self._next(min(limit, best.length + 5) if settled else limit)
+            self._expanded[parent] += 1
+            proposals = moves.around(parent)
+            self._fit(
+                self._shortlist(proposals, limit + _GROWTH, best if settled else None), _REFINED
+            )
+            leader = min(self.fits.values(), key=lambda fit: fit.score)
+            stale, best = 0 if leader.score < best.score - 1 else stale + 1, leader
+
+    def _next(self, longest: float) -> Fit:
+        """Choose the best fit whose neighbours are not known. A long one takes several steps."""
+
+        def key(fit: Fit) -> tuple[bool, float]:
+            done = self._expanded[fit] > len(fit.terms) // 5 or fit.length > longest
+            return done, fit.score
+
+        return min(self.fits.values(), key=key)
+
+    def _shortlist(
+        self, proposals: Iterable[Proposal], longest: float, best: Fit | None
+    ) -> list[Sum]:
+        """Keep the proposals that are new and promise most. `best` is a fit down to the noise."""
+        costs: dict[str, tuple[float, Sum]] = {}
+        for proposed, error in proposals:
+            terms = standard(proposed)
+            key, length = outline(terms), self.problem.length(terms)
+            known = self.fits.get(key)
+            if (
+                length > longest
+                or self._tried[key] > 2
+                or (known and not error < 0.8 * known.error)
+            ):
+                continue
+            if best and length > best.length + 4 and self._cost(error, length) > best.score + 4:
+                continue
+            cost = self._cost(error, length)
+            if size(terms) <= self.grammar.longest and cost < costs.get(key, (np.inf,))[0]:
+                costs[key] = cost, terms
+        return [terms for _, terms in sorted(costs.values(), key=lambda pair: pair[0])[:_TRIED]]

@@ -1,0 +1,53 @@
+"""Functions to recover: each is its SymPy form, the range of its variables, and their number."""
+
+import numpy as np
+import sympy
+from sympy import besselj, cos, exp, log, sin, sqrt, tanh
+
+SYMBOLS = x, y, z, w, v = sympy.symbols("x0:5")
+
+PAPER = {
+    "exp(-3x)": (exp(-3 * x), 0.01, 1, 1),
+    "x / (x + 1)^2": (x / (x + 1) ** 2, 0.01, 1, 1),
+    "sin x": (sin(x), 0.01, 1, 1),
+    "J0(10 sqrt x)": (besselj(0, 10 * sqrt(x)), 0.01, 1, 1),
+}
+TUNED_ON = {
+    "quartic": (x**4 + x**3 + x**2 + x, -1, 1, 1),
+    "chirp": (sin(x**2) * cos(x) - 1, -2, 2, 1),
+    "two logarithms": (log(x + 1) + log(x**2 + 1), 0, 2, 1),
+    "damped wave": (2 * exp(-0.4 * x) * sin(3 * x + 0.5), 0, 8, 1),
+    "Hill": (3 * x**2.5 / (1.7 + x**2.5), 0.05, 4, 1),
+    "product of waves": (2 * sin(x) * cos(y), -2, 2, 2),
+    "bell": (exp(-(x**2 + 0.5 * y**2)), -2, 2, 2),
+    "distance": (sqrt(x**2 + y**2 + z**2), 1, 3, 3),
+    "gravity": (x * y * z / w**2, 1, 4, 4),
+    "velocities": ((x + y) / (1 + x * y), 0.1, 1, 2),
+    "Friedman": (10 * sin(np.pi * x * y) + 20 * (z - 0.5) ** 2 + 10 * w + 5 * v, 0, 1, 5),
+    "Arrhenius": (y * exp(-2.3 / x), 0.5, 3, 2),
+    "mixed": (1.5 * x * log(y) - tanh(2 * z) + 0.3, 0.2, 2, 4),
+    "inhibition": (2 * x / (0.5 + x + 1.5 * y), 0.1, 3, 2),
+}
+NEVER_TUNED_ON = {
+    "two compartments": (4 * exp(-1.7 * x) + 1.2 * exp(-0.2 * x), 0, 10, 1),
+    "Morse potential": ((1 - exp(-1.3 * (x - 1))) ** 2, 0.5, 4, 1),
+    "Lorentzian": (1 / (1 + 4 * (x - 0.7) ** 2), -2, 3, 1),
+    "body surface": (0.2 * x**0.425 * y**0.725, 1, 5, 2),
+    "clearance": ((14 - x) * y / (7.2 * z), 1, 8, 3),
+    "risk score": (1 / (1 + exp(-(0.8 * x - 1.1 * y + 0.5 * x * z))), -2, 2, 4),
+    "buffer": (6.1 + log(x / (0.3 * y)) / 2.3, 1, 5, 2),
+    "parallel resistors": (x * y / (x + y), 1, 5, 2),
+    "law of cosines": (sqrt(x**2 + y**2 - 2 * x * y * cos(z)), 1, 3, 3),
+    "travelling wave": (z * sin(2 * x - 3 * y), 0, 2, 3),
+}
+
+
+def sample(problem, rows, seed):
+    _, low, high, variables = problem
+    return np.random.default_rng(seed).uniform(low, high, (rows, variables))
+
+
+def evaluate(expression, points):
+    function = sympy.lambdify(SYMBOLS[: points.shape[1]], expression, ["scipy", "numpy"])
+    with np.errstate(all="ignore"):
+        return function(*points.T) + np.zeros(len(points))
