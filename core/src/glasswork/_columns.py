@@ -72,7 +72,9 @@ class Columns:
         for position in {*text, *map(self.names.index, self.levels)}:
             name, column = self.names[position], frame.iloc[:, position]
             if name in self.levels:
-                codes = pd.Index(self.levels[name], dtype=object).get_indexer(pd.Index(column))
+                own, distinct = column.factorize()
+                known = pd.Index(self.levels[name], dtype=object).get_indexer(pd.Index(distinct))
+                codes = np.append(known, -1)[own]
                 numbers, wanted = np.where(codes < 0, np.nan, codes), listing(self.levels[name])
             else:
                 parsed = pd.to_numeric(column.astype(object), errors="coerce")
