@@ -13,10 +13,11 @@ import glasswork as gw
 from glasswork import kit
 from glasswork.kit import Site, sites
 from glasswork_interventions.columns import codes_of, columns_of, labelled
-from glasswork_interventions.model import Cut, EditWarning, ProbedModel, Tap
+from glasswork_interventions.model import Cut, EditWarning, ProbedModel, Steering, Tap
 from glasswork_interventions.probe import Examples, Probe, base_rates, fit_probe
+from glasswork_interventions.recording import Recording
 from glasswork_interventions.reports import ProbeReport
-from glasswork_interventions.steering import Appended, Distance, Nearest
+from glasswork_interventions.steering import Distance, Nearest
 from glasswork_interventions.study import Labelled, Study
 
 Readings = Labelled[dict[Site, Tensor]]
@@ -43,8 +44,8 @@ class Probing(gw.Editor):
     )
     distance: Distance | None = gw.setting(
         None,
-        "What an edit keeps small. By default 'spread', or 'euclidean' where the model is "
-        "fine-tuned on its edits.",
+        "What an edit keeps small. By default 'spread'. A model that is fine-tuned on its edits "
+        "has the given concepts set exactly, unless this or strength is given.",
     )
     strength: float | None = gw.setting(
         None,
@@ -95,7 +96,9 @@ class Probing(gw.Editor):
             "depend on a shift of the channels there. Choose another layer."
         )
 
-    def read(self, study: Study, places: list[Site]) -> tuple[Readings, Readings]:
+    def read(
+        self, study: Study, places: list[Site], recording: Recording | None = None
+    ) -> tuple[Readings, Readings]:
         """Give the pooled activations of the training and held-out rows, from one pass."""
         network = study.network.isolated()
         by_layer = {site.layer: site for site in places}
@@ -106,8 +109,16 @@ class Probing(gw.Editor):
 
             def run(rows: slice) -> dict[Site, Tensor]:
                 some = gw.tree.take(x, rows)
-                read = network.tap(some, list(by_layer), lambda k, v: by_layer[k].read(some, v))[1]
-                return {site: read[site.layer] for site in places}
+
+                def keep(layer: str, value: Tensor) -> tuple[Tensor, Cut | None]:
+                    cut = recording.cut(by_layer[layer], some, value) if recording else None
+                    return by_layer[layer].read(some, value) if cut is None else cut.features, cut
+
+                read = network.tap(some, list(by_layer), keep)[1]
+                if recording:
+                    for site in places:
+                        recording.add(site, read[site.layer][1])
+                return {site: read[site.layer][0] for site in places}
 
             return gw.tree.concat(list(network.in_batches(run, gw.tree.count(x), x)))
 
@@ -171,7 +182,7 @@ def _matters(study: Study, site: Site, probe: Probe) -> bool:
 def assemble(
     study: Study,
     tap: Tap,
-    steering: Nearest | Appended,
+    steering: Steering,
     training: Readings,
     held: Readings,
     layers: dict[str, float],
@@ -231,7 +242,7 @@ def assemble(
 
 
 @torch.no_grad()
-def _movable(tap: Tap, steering: Nearest | Appended, features: Tensor) -> list[bool]:
+def _movable(tap: Tap, steering: Steering, features: Tensor) -> list[bool]:
     """Contradict each concept in turn, and tell for which of them some row moves."""
     concepts = tap.concepts
     steer = steering.bind(concepts, tap.probe, features.device)

@@ -14,14 +14,16 @@ from glasswork import kit
 from glasswork.kit import Site, sites
 from glasswork_interventions import strategies
 from glasswork_interventions.concept_probe import Probing, Readings, assemble, joined
-from glasswork_interventions.model import Cut, Intervener, ProbedModel, Tap
+from glasswork_interventions.model import Cut, Intervener, ProbedModel, Steering, Tap
 from glasswork_interventions.outcome import Outcome
+from glasswork_interventions.probe import Examples
+from glasswork_interventions.recording import Recording
 from glasswork_interventions.reports import ProbeReport, TuningReport
-from glasswork_interventions.steering import Appended, Edit, Nearest
+from glasswork_interventions.steering import Nearest, Steer
 from glasswork_interventions.study import Cache, Labelled, Study
 from glasswork_interventions.training import Checked, reaching, trainable, tune, usual_rate
 
-_ANCHOR_ROWS = 500
+_ANCHOR_ROWS, _STRONGEST_ANCHOR = 1200, 8
 _ENOUGH_CHECKS, _MOST_DRAWS = 2000, 4
 
 
@@ -48,7 +50,8 @@ class Run:
     tap: Tap
     body: gw.Body
     head: gw.Model
-    steer: Callable[[Tensor, Tensor], Edit]
+    steering: Steering
+    steer: Steer
     extras: list[Any] = attrs.Factory(list)  # What an objective trains besides the network.
 
     def cut(self, content: Any) -> Cut:
@@ -73,9 +76,8 @@ class Finetuning(Probing):
     """What the three kinds of fine-tuning share. A probed model brings its layer and probe."""
 
     needs = ("y", "concepts")
-    body_rate: ClassVar[float] = (
-        0.1  # A body that moves fast overfits, and leaves its probe behind.
-    )
+    # A body that moves fast overfits, and leaves its probe behind.
+    body_rate: ClassVar[float] = 0.1
 
     strategy: str | strategies.Strategy = gw.setting(
         "random",
@@ -91,7 +93,7 @@ class Finetuning(Probing):
     anchor: float | None = gw.setting(
         None,
         "The weight of a loss that holds predictions without interventions near the original's. "
-        "By default 500 divided by the training rows; 0 turns it off.",
+        "By default 8 for 300 training rows, 1 for 1,200, and less for more; 0 turns it off.",
         at_least=0,
     )
     epochs: int = gw.setting(100, "The most epochs.", at_least=1)
@@ -112,15 +114,19 @@ class Finetuning(Probing):
     def loss(self, run: Run, cut: Cut, batch: Batch) -> Tensor:
         """Give each row's loss."""
 
+    def editing(self, tap: Tap, rows: Examples) -> Steering:
+        """Give the edit that training and its checks use."""
+        return self.steering(tap.probe, tuned=False)
+
     def extras(self, run: Run, readings: Readings) -> list[nn.Parameter]:
         """Set up, and return, what trains besides the network."""
         return []
 
     def finish(
         self, run: Run, study: Study, readings: tuple[Readings, Readings]
-    ) -> tuple[Tap, Nearest | Appended]:
+    ) -> tuple[Tap, Steering]:
         """Give the tuned model's probe and edit."""
-        return run.tap, self.steering(run.tap.probe, tuned=True)
+        return run.tap, run.steering
 
     def edit(self, model: gw.Model, data: gw.Data) -> ProbedModel:
         """Probe the model unless it is probed, and fine-tune it."""
@@ -146,7 +152,7 @@ class Finetuning(Probing):
             # With the probe's own split, none of its training rows is held out here.
             earlier = model.report if tap and isinstance(model.report, ProbeReport) else None
             seed = earlier.diagnostics["split_seed"] if earlier else self.seed
-            concepts = tap.concepts if tap else None
+            concepts = model.concepts if isinstance(model, ProbedModel) and not self.kinds else None
             study = Study.of(model, data, seed, kinds=self.kinds, concepts=concepts)
             if study.outcome is None:
                 raise gw.ModelError(
@@ -161,23 +167,31 @@ class Finetuning(Probing):
         network = study.network.isolated()
         with torch.no_grad():
             places = [tap.site] if tap else sites(network, study.first, self.layer)
-        layers, readings = dict(earlier.layers if earlier else {}), None
+        layers, readings, recorded = dict(earlier.layers if earlier else {}), None, None
         if tap is None and (self.whole or len(places) > 1):
-            tap, layers = self.fit(study, *(readings := self.read(study, places)))
+            with torch.no_grad():
+                recording = Recording(network, study.first, [] if self.whole else places)
+            tap, layers = self.fit(study, *(readings := self.read(study, places, recording)))
+            recorded = recording.take(tap.site)
         site = tap.site if tap else places[0]
         body, head = network.split(site.layer)
         early, late = self._parameters(study, site, body, head)
         original = study.network.copy().isolated()
 
-        def keep(x: Any) -> Kept:
-            if self.whole:
-                return Kept(x, outcome.raw(original.predict(x)))
-            cut = Cut.of(body, site, x)
+        def kept(cut: Cut) -> Kept:
             output = cut.resume(original.split(site.layer)[1], site, 0 * cut.features)
             return Kept(cut, outcome.raw(output))
 
-        training = Cache(study, study.training, keep, self.seed, 0.8)
-        held = Cache(study, study.held, keep, self.seed, 0.2)
+        def keep(x: Any) -> Kept:
+            if self.whole:
+                return Kept(x, outcome.raw(original.predict(x)))
+            return kept(Cut.of(body, site, x))
+
+        if readings and recorded:
+            training, held = _divided(torch.no_grad()(kept)(recorded), *readings)
+        else:
+            training = Cache.of(study, study.training, keep, 0.8)
+            held = Cache.of(study, study.held, keep, 0.2)
         if not self.whole:
             readings = _pooled(training, site), _pooled(held, site)
         readings = readings or self.read(study, [site])
@@ -185,14 +199,16 @@ class Finetuning(Probing):
             tap, layers = self.fit(study, *readings)
         if any(part.codes.isnan().all() for part in readings):
             raise gw.DataError("Too few rows have a label in y to fine-tune and to check it.")
-        steer = self.steering(tap.probe, tuned=True).bind(study.concepts, tap.probe, network.device)
-        run = Run(outcome, tap, body, head, steer)
+        steering = self.editing(tap, Examples(readings[0].content[site], readings[0].values))
+        steer = steering.bind(study.concepts, tap.probe, network.device)
+        run = Run(outcome, tap, body, head, steering, steer)
         late += self.extras(run, readings[0])
         rate = self.learning_rate or usual_rate(late)
         slower = self.body_rate * min(usual_rate(early + late) / usual_rate(late), 1)
         rows = len(readings[0].values)
         size = self.batch_size or min(max(rows // 16, 16), 128)
-        anchor = _ANCHOR_ROWS / rows if self.anchor is None else self.anchor
+        usual = min((_ANCHOR_ROWS / rows) ** 1.5, _STRONGEST_ANCHOR)
+        anchor = usual if self.anchor is None else self.anchor
         history, before, after = tune(
             [(late, rate), (early, rate * slower)],
             lambda batch: self._learn(run, batch, early + late, anchor),
@@ -272,8 +288,7 @@ class Finetuning(Probing):
         def learn(cut: Cut, part: Batch) -> Tensor:
             loss = self.loss(run, cut, part).sum()
             if anchor:
-                labels, original = run.outcome.labels, part.rows.content.original
-                drift = labels.loss(run.raw(cut), labels.probabilities(original)).mean(1)
+                drift = run.outcome.drift(run.raw(cut), part.rows.content.original)
                 loss = loss + anchor * drift.sum()
             loss = loss / len(batch.given)
             torch.autograd.backward(loss, inputs=parameters)
@@ -308,6 +323,16 @@ class Finetuning(Probing):
 
 class _Blind(NamedTuple):
     concepts: Tensor
+
+
+def _divided(rows: Kept, training: Readings, held: Readings) -> tuple[Cache[Kept], Cache[Kept]]:
+    """Give recorded rows their labels. The training rows were read first."""
+    count = len(training.values)
+    first, second = (
+        Cache([Labelled(gw.tree.take(rows, some), part.values, part.codes)])
+        for some, part in ((slice(count), training), (slice(count, None), held))
+    )
+    return first, second
 
 
 def _pooled(cache: Iterable[Labelled[Kept]], site: Site) -> Readings:

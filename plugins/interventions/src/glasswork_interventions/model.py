@@ -13,9 +13,12 @@ import glasswork as gw
 from glasswork import kit
 from glasswork.kit import Site
 from glasswork_interventions.columns import columns_of
+from glasswork_interventions.pinning import Pinned
 from glasswork_interventions.probe import Probe
 from glasswork_interventions.reports import Intervention
-from glasswork_interventions.steering import Appended, Edit, Nearest
+from glasswork_interventions.steering import Appended, Edit, Nearest, Steer
+
+Steering = Nearest | Pinned | Appended
 
 
 class EditWarning(UserWarning):
@@ -59,14 +62,22 @@ class Cut(NamedTuple):
         state = gw.State.concat(
             list(body.in_batches(lambda r: body(gw.tree.take(x, r)), gw.tree.count(x), x))
         )
+        return cls.at(state, site, x)
+
+    @classmethod
+    def at(cls, state: gw.State, site: Site, x: Any) -> "Cut":
+        """Pool the state that these rows gave."""
         mask = site.mask(x, state.value)
         return cls(state, mask, site.pool(state.value, mask))
 
     def resume(self, head: gw.Model, site: Site, shift: Tensor) -> Tensor:
-        """Run the head on the shifted activation."""
+        """Run the head on the shifted activation. Further shifts go round the rows again."""
+        count = len(self.features)
 
         def run(rows: slice) -> Tensor:
-            state, mask = gw.tree.take((self.state, self.mask), rows)
+            again = rows.stop > count
+            which = torch.arange(rows.start, rows.stop, device="cpu") % count if again else rows
+            state, mask = gw.tree.take((self.state, self.mask), which)
             return head.forward(state.replace(site.shifted(state.value, shift[rows], mask)))
 
         return gw.tree.pad(list(head.in_batches(run, len(shift), self.state)))
@@ -77,7 +88,7 @@ class Intervener(NamedTuple):
 
     tap: Tap
     head: gw.Model
-    steer: Callable[[Tensor, Tensor], Edit]
+    steer: Steer
     cut: Cut
 
     @property
@@ -94,6 +105,12 @@ class Intervener(NamedTuple):
     def resume(self, shift: Tensor) -> Tensor:
         """Give the prediction after a shift."""
         return self.cut.resume(self.head, self.tap.site, shift)
+
+    @torch.no_grad()
+    def each(self, trials: Tensor) -> Tensor:
+        """Give the prediction under each of (T, N, W) values, as T times N rows."""
+        features = self.cut.features.repeat(len(trials), 1)
+        return self.resume(self.steer(features, trials.flatten(0, 1)).shift)
 
     def __call__(self, concepts: Any) -> Tensor:
         """Give the prediction, had the concepts been as given."""
@@ -112,7 +129,7 @@ class ProbedModel(kit.ConceptModel):
         steering: How concept values become a change of the layer's activation.
     """
 
-    steering: Nearest | Appended
+    steering: Steering
 
     @property
     def reading(self) -> Tap:
@@ -142,10 +159,13 @@ class ProbedModel(kit.ConceptModel):
         """The halves, which remember what crosses the cut from one call to the next."""
         return self.output("target").split(self.layer)
 
+    @functools.cached_property
+    def _steer(self) -> Steer:
+        return self.steering.bind(self.concepts, self.reading.probe, self.device)
+
     def _interveners(self) -> Callable[[Any], Intervener]:
         body, head = self._cut_here[0].isolated(), self._cut_here[1].isolated()
-        tap = self.reading
-        steer = self.steering.bind(self.concepts, tap.probe, body.device)
+        tap, steer = self.reading, self._steer
 
         @torch.no_grad()
         def start(x: Any) -> Intervener:

@@ -13,6 +13,8 @@ from torch.nn import functional as F
 
 import glasswork as gw
 
+_MOST_SWEEPS, _MOMENTUM = 20, 0.5
+_ROWS_TO_GUESS = 32  # With fewer, a sweep's calls take about as long as a Newton step's.
 _MOST_STEPS, _MOST_HALVINGS = 100, 40
 _DECREMENT = 1e-6  # Relative to the objective. The step that is then taken squares this error.
 _LONGEST_STEP = 6.0  # In logits. A saturated loss looks flat to Newton, whose step is then huge.
@@ -88,17 +90,23 @@ def solve(
     found, converged = torch.zeros_like(logits), force.isfinite()
     # The distance has a corner at 0. A row stays there unless the loss falls more steeply.
     rows = (converged & (force > 1 + 1e-9)).nonzero()[:, 0]
+    if not len(rows):
+        return found, converged
     if len(rows) < len(logits):
         gram, logits, wishes, pull = gw.tree.take((gram, logits, wishes, pull), rows)
     point = _Point(gram, logits, wishes, *(torch.zeros_like(logits),) * 2, wishes.loss(logits))
-    point = _leave_corner(point, pull, None if start is None else start[rows])
+    if start is not None:
+        start = start[rows]
+    elif wishes.siblings is None and len(rows) >= _ROWS_TO_GUESS:
+        start = _guess(*gw.tree.apply(Tensor.float, (gram, logits, wishes))).to(logits)
+    point = _leave_corner(point, pull, start)
     for _ in range(_MOST_STEPS):
-        if not len(rows):
-            break
         step, change, slope = _newton(point)
         done = slope.abs() <= _DECREMENT * point.objective
         if done.any():
-            found[rows[done]] = (point.a + step)[done]
+            found[rows] = point.a + step  # The rows that go on are written again.
+            if done.all():
+                return found, converged
             rest = (~done).nonzero()[:, 0]
             point, rows, step, change, slope = gw.tree.take(
                 (point, rows, step, change, slope), rest
@@ -132,17 +140,35 @@ class _Point(NamedTuple):
         )
 
 
+def _guess(gram: Tensor, logits: Tensor, wishes: Wishes) -> Tensor:
+    """Approach `a` by Jacobi sweeps with momentum, which cost a tenth of a Newton step each."""
+    gradient, hessian = wishes.derivatives(logits)
+    lengths = gram.diagonal(dim1=1, dim2=2).sqrt().clamp(min=1e-10)
+    # Correlated columns move each other, so each takes a shorter step.
+    overlap = (times(gram.abs(), (gradient != 0) / lengths) / lengths).clamp(min=1)
+    diagonal = lengths.square() * overlap.sqrt()
+    a = last = -gradient / (hessian.maximum(wishes.strength / _LONGEST_STEP) * diagonal)
+    for _ in range(min(10 + a.shape[1], _MOST_SWEEPS)):
+        moved = times(gram, a)
+        weight = _dot(a, moved).rsqrt_()[:, None]
+        gradient, hessian = wishes.derivatives(moved.add_(logits))
+        curvature = weight.addcmul(hessian.maximum(gradient.abs().div_(2)), diagonal)
+        ahead = a.lerp(last, -_MOMENTUM)
+        a, last = ahead.addcdiv_(gradient.addcmul_(a, weight), curvature, value=-1), a
+    return a
+
+
 def _leave_corner(corner: _Point, pull: Tensor, start: Tensor | None) -> _Point:
     """Find a point below the corner's objective, so that descent can never return to it."""
+    given = corner if start is None else corner.at(start, times(corner.gram, start))
+    below = given.objective < corner.objective
+    if below.all():
+        return given
     change = -times(corner.gram, pull)
     force = -_dot(pull, change)
     slope = force.sqrt() - force
     size = _LONGEST_STEP / change.abs().amax(-1)
-    point = _backtrack(corner, -pull, change, slope, size)
-    if start is None:
-        return point
-    given = corner.at(start, times(corner.gram, start))
-    return given.or_else(given.objective < point.objective, point)
+    return given.or_else(below, _backtrack(corner, -pull, change, slope, size))
 
 
 def _system(gram: Tensor, a: Tensor, moved: Tensor, hessian: Tensor) -> Tensor:

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 import glasswork as gw
 from glasswork_interventions.concept_probe import Readings
 from glasswork_interventions.finetuning import Batch, Finetuning, Run
-from glasswork_interventions.model import Cut, Tap
-from glasswork_interventions.steering import Appended, Appender, Edit, Nearest
+from glasswork_interventions.model import Cut, Steering, Tap
+from glasswork_interventions.pinning import Pinned
+from glasswork_interventions.probe import Examples
+from glasswork_interventions.steering import Appended, Appender, Edit
 from glasswork_interventions.study import Study
 
 
@@ -33,6 +35,12 @@ class IntervenabilityFinetuning(Finetuning):
     def whole(self) -> bool:
         """Whether the body trains as well as the head."""
         return self.beta < 1
+
+    def editing(self, tap: Tap, rows: Examples) -> Steering:
+        """Set the given concepts exactly (Eq. 6.1), unless the settings call for Eq. 6.2."""
+        if self.distance or self.strength or not tap.probe.linear:
+            return self.steering(tap.probe, tuned=True)
+        return Pinned.of(tap.concepts, tap.probe, rows)
 
     def loss(self, run: Run, cut: Cut, batch: Batch) -> Tensor:
         """Evaluate Eq. 6.5 for each row."""
@@ -81,7 +89,7 @@ class MultitaskFinetuning(Finetuning):
 
     def finish(
         self, run: Run, study: Study, readings: tuple[Readings, Readings]
-    ) -> tuple[Tap, Nearest | Appended]:
+    ) -> tuple[Tap, Steering]:
         """Fit a new probe."""
         tap = self.fit(study, *readings)[0]
         return tap, self.steering(tap.probe, tuned=False)
@@ -114,7 +122,7 @@ class AppendFinetuning(Finetuning):
 
     def finish(
         self, run: Run, study: Study, readings: tuple[Readings, Readings]
-    ) -> tuple[Tap, Nearest | Appended]:
+    ) -> tuple[Tap, Steering]:
         """Keep the learned map."""
         weight, scale = run.extras
         return run.tap, Appended((weight * scale).detach().cpu())

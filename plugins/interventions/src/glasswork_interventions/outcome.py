@@ -77,6 +77,15 @@ class Outcome(NamedTuple):
         losses = self.labels.loss(raw, self.labels.spread(codes.to(raw))).mean(-1)
         return 2 * losses if self.continuous else losses
 
+    def drift(self, raw: Tensor, original: Tensor) -> Tensor:
+        """Give each row's loss for leaving the original's raw output.
+
+        The cross-entropy alone would let a confident model's logits wander, and with them its
+        ranking of rows unlike those that it is tuned on.
+        """
+        entropy = self.labels.loss(raw, self.labels.probabilities(original)).mean(1)
+        return entropy + (raw - original).square().mean(1) / 8
+
     def quality(self, raw: Tensor, codes: Tensor) -> float:
         """Give the AUROC, or a regression's R², as a mean over the labels."""
         scores = kit.concept_scores(self.labels, self.labels.probabilities(raw), codes).values()

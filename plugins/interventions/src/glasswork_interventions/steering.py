@@ -1,11 +1,12 @@
 """From concept values to a shift of a layer's pooled activation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 import attrs
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 import glasswork as gw
 from glasswork import kit
@@ -15,7 +16,7 @@ from glasswork_interventions.probe import Probe
 
 Distance = Literal["spread", "euclidean", "cosine"]
 
-_CELLS = 2**18  # In the matrices of the rows that are solved together, which then stay in cache.
+_CELLS = 2**17  # In the matrices of the rows that are solved together, which then stay in cache.
 
 
 class Edit(NamedTuple):
@@ -23,6 +24,9 @@ class Edit(NamedTuple):
 
     shift: Tensor
     converged: Tensor
+
+
+Steer = Callable[[Tensor, Tensor], Edit]  # From (N, C) features and (N, W) values.
 
 
 @gw.saveable("interventions.nearest")
@@ -92,6 +96,7 @@ class Solver:
         self.directions = directions * self.unit**2
         gram = self.directions @ self.weight.T
         self.surface = gauss_newton.Surface((gram + gram.T) / 2, mixing, noise)
+        self.gram = self.surface.gram / torch.outer(noise, noise) if probe.linear else gram
         self.convex = probe.linear and not self.cosine
         self.owners = torch.tensor(concepts.owners, device=device)
         self.strength = noise.new_tensor(settings.strength)[self.owners]
@@ -138,8 +143,8 @@ class Solver:
         surface, columns = self.surface, start.columns
         if self.convex:
             noise = surface.noise[columns]
-            gram = surface.gram / torch.outer(surface.noise, surface.noise)
-            gram = gram[columns].gather(2, columns[:, None].expand(-1, columns.shape[1], -1))
+            gram = F.embedding(columns, self.gram)  # The rows, and then the columns.
+            gram = gram.gather(2, columns[:, None].expand(-1, columns.shape[1], -1))
             logits = start.units.gather(1, columns) / noise
             a, converged = newton.solve(gram, logits, start.wishes)
             b = torch.zeros_like(start.units).scatter_(1, columns, a / noise)

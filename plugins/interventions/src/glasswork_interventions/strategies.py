@@ -1,5 +1,6 @@
 """Which concepts to correct first (thesis, Appendix D.1)."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from glasswork import kit
 from glasswork_interventions.columns import codes_of, labelled
 from glasswork_interventions.model import Intervener, readable
 from glasswork_interventions.steering import Edit, Solver
+
+_TRIAL_ROWS = 512  # Answers are tried together until they make so many rows.
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -26,6 +29,7 @@ class Situation:
         given: (N, W) the values given so far, and NaN for the rest.
         truth: (N, W) all labels, for strategies that stand for an expert. NaN where missing.
         predict: Maps (N, W) values to the prediction under them: probabilities, or values.
+            It also takes (T, N, W), for T trials at once.
         generator: A CPU generator that follows the seed.
     """
 
@@ -67,13 +71,20 @@ def expected_change(situation: Situation) -> Tensor:
     concepts, given = situation.concepts, situation.given
     now, asked = situation.predict(given), labelled(concepts, given)
     scores = given.new_zeros(asked.shape)
-    for k, label in enumerate(concepts.labels):
-        span = concepts.span(label.name)
-        for answer, chance in _answers(label, situation.predicted[:, span]):
-            trial = given.clone()
-            trial[:, span] = answer
-            trial[asked[:, k]] = torch.nan  # Nothing to solve for these rows.
-            scores[:, k] += chance * (situation.predict(trial) - now).abs().amax(1)
+    spans = [concepts.span(name) for name in concepts.names]
+    answers = (
+        (k, *pair)
+        for k, label in enumerate(concepts.labels)
+        for pair in _answers(label, situation.predicted[:, spans[k]])
+    )
+    while some := list(itertools.islice(answers, max(_TRIAL_ROWS // len(given), 1))):
+        trials = given.repeat(len(some), 1, 1)
+        for trial, (k, answer, _) in zip(trials, some, strict=True):
+            trial[:, spans[k]] = answer
+            trial.masked_fill_(asked[:, k, None], torch.nan)  # Nothing to solve for these rows.
+        moves = (situation.predict(trials) - now).abs().amax(2)
+        for move, (k, _, chance) in zip(moves, some, strict=True):
+            scores[:, k] += chance * move
     return scores.masked_fill(asked, torch.nan)
 
 
@@ -105,13 +116,21 @@ def situation_of(
     generator: torch.Generator,
 ) -> Situation:
     """Describe rows in which nothing has been given yet."""
+
+    def predict(values: Tensor) -> Tensor:
+        if getattr(values, "ndim", 0) != 3:
+            return readable(model, rows(values))
+        if isinstance(rows, Intervener):
+            return torch.unflatten(readable(model, rows.each(values)), 0, values.shape[:2])
+        return torch.stack([predict(trial) for trial in values])
+
     predicted = rows.concepts.float()
     return Situation(
         concepts=concepts,
         predicted=predicted,
         given=torch.full_like(predicted, torch.nan),
         truth=truth.to(predicted),
-        predict=lambda values: readable(model, rows(values)),
+        predict=predict,
         generator=generator,
     )
 

@@ -1,8 +1,10 @@
 """Annotated rows, coded and split, and what is kept of them between epochs."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -81,34 +83,37 @@ class Study(NamedTuple):
             yield Labelled(content, values.to(device), codes.to(device))
 
 
+@attrs.frozen(eq=False)
 class Cache(Generic[T]):
     """`study.read`, kept up to a budget of bytes and computed again past it.
 
     Batches of one shape are joined, so that they can be shuffled and edited together.
     """
 
-    def __init__(
-        self, study: Study, data: gw.Data, compute: Callable[[Any], T], seed: int, share: float
-    ) -> None:
-        self.study, self.compute = study, compute
+    kept: list[Labelled[T]]
+    rest: Callable[[], Iterator[Labelled[T]]] | None = None
+
+    @classmethod
+    def of(cls, study: Study, data: gw.Data, compute: Callable[[Any], T], share: float) -> Self:
+        """Read the rows, until they take this share of the budget."""
         if data.size is not None:  # Rows that are read again must not come sorted by label.
-            generator = torch.Generator().manual_seed(seed)
+            generator = torch.Generator().manual_seed(study.seed)
             data = data.take(torch.randperm(data.size, generator=generator, device="cpu"))
         groups: dict[Hashable, list[Labelled[T]]] = {}
-        self.rest: gw.Data | None = None
-        room, rows = CACHE_BYTES * share, 0
+        room, rows, rest = CACHE_BYTES * share, 0, None
         for part in study.read(data, compute):
             room -= sum(leaf.nbytes for leaf in gw.tree.leaves(part))
             if room < 0:
                 # A loader whose rows cannot be addressed is read again as a whole.
-                self.rest = data if data.size is None else data.take(slice(rows, None))
+                unread = data if data.size is None else data.take(slice(rows, None))
+                rest = functools.partial(study.read, unread, compute)
                 groups = {} if data.size is None else groups
                 break
             groups.setdefault(gw.tree.shapes(part), []).append(part)
             rows += len(part.values)
-        self.kept = [gw.tree.concat(groups.pop(key)) for key in list(groups)]
+        return cls([gw.tree.concat(groups.pop(key)) for key in list(groups)], rest)
 
     def __iter__(self) -> Iterator[Labelled[T]]:
         yield from self.kept
         if self.rest is not None:
-            yield from self.study.read(self.rest, self.compute)
+            yield from self.rest()
