@@ -11,11 +11,11 @@ import timm
 import glasswork as gw
 from glasswork_workbench import page
 from tests import pretrained
-from tests.benchmarks.timing import clock, machine, table, timed
+from tests.benchmarks.timing import clock, table, timed
 from tests.plugins.workbench.page.visiting import Client, chromium, encoded
 
 CHANGES, PAUSE_MS, ROWS = 30, 200, 24
-# From the time stamp of a click or key to the first task after the frame that has the prediction.
+# From the time stamp of a click to the first task after the frame that has the prediction.
 WATCH = """() => {
   window.times = [];
   let changed = null;
@@ -73,15 +73,14 @@ def enter(tab, case):
     tab.locator("[type=file]").set_input_files(files)
 
 
-def changes(tab):
-    """Click through the concepts, mostly while a ranking runs. Give the milliseconds to paint."""
-    tab.evaluate(WATCH)
-    count = min(tab.locator(".choice").count(), 4)
-    for i in range(CHANGES):
-        tab.locator(".choice").nth(i % count).locator("label").nth(i // count % 2).click()
-        while tab.evaluate("times.length") <= i:
-            tab.wait_for_timeout(PAUSE_MS)
-    return tab.evaluate("times")
+def change(tab, number):
+    """Click the other answer of one of four concepts. Give the milliseconds until it is painted."""
+    tab.evaluate("times = []")
+    tab.locator(".choice").nth(number % 4).locator("label").nth(number // 4 % 2).click()
+    while True:  # The pause is long enough for a ranking to start, which the next click meets.
+        tab.wait_for_timeout(PAUSE_MS)
+        if times := tab.evaluate("times"):
+            return times[0]
 
 
 def until(tab, selector, action):
@@ -98,30 +97,32 @@ def measure(browser, model, case):
         tab.goto(server.url)
         with tab.expect_response("**/api/cases") as response:
             reading = until(tab, ".headline", lambda: enter(tab, case))
-        times = changes(tab)
+        tab.evaluate(WATCH)
+        times = [change(tab, number) for number in range(CHANGES)]
         tab.locator("#next[aria-busy=false]").wait_for()
-        source = until(tab, "#source figure", tab.get_by_text("Show source").first.click)
+        sources, beside = tab.get_by_text("Source", exact=True), []
+        source = until(tab, ".source figure", sources.first.click)
+        for k in (1, 2, 3):
+            sources.nth(k).click()
+            beside.append(change(tab, CHANGES + k - 1))
+            tab.locator(".source figure").nth(k).wait_for()
         opened, client = response.value.json(), Client(server)
         request = timed(lambda: client.predict(opened, {0: 0, 1: 1}), 9)[0]
-        method = tab.locator("#source figcaption small").text_content()
+        method = tab.locator(".source figcaption small").first.text_content()
     whole = timed(lambda: model.intervene([case], {model.concepts.names[0]: 0}))[0]
-    painted = statistics.median(times), float(np.quantile(times, 0.9)), max(times)
+    painted = statistics.median(times), float(np.quantile(times, 0.9)), max(times), max(beside)
     milliseconds = (f"{value:.0f}" for value in (*painted, 1000 * request, 1000 * whole))
     return *milliseconds, f"{reading:.2f}", f"{source:.2f} ({method})"
 
 
 def main():
     warnings.simplefilter("ignore")
-    print(machine(), "\n")
     started = time.process_time()
     page.start().close()
     print(f"The demo starts in {time.process_time() - started:.2f} s after the imports.\n")
     header = ["Model", "Change to paint, ms: median", "90th percentile", "Most"]
-    header += ["Of that, the server", "`intervene`, ms", "Reading a case, s", "A source, s"]
+    header += ["Most while a source is traced"]
+    header += ["The server's part", "`intervene`, ms", "Reading a case, s", "A source, s"]
     with chromium() as browser:
         table(header, [(name, *measure(browser, *rest)) for name, *rest in subjects()])
     print(f"Load average: {os.getloadavg()[0]:.1f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -8,9 +8,8 @@ import pytest
 
 import glasswork as gw
 from glasswork_workbench import page
-from glasswork_workbench.page import app
 from tests.plugins.workbench.page import subjects
-from tests.plugins.workbench.page.visiting import chromium, encoded
+from tests.plugins.workbench.page.visiting import Client, chromium, encoded
 
 FRAME = pd.DataFrame({"crp": [55.0], "pain": [0.3], "ward": ["west"]})
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;'
@@ -85,15 +84,15 @@ def test_the_demo_shows_everything_at_once_at_any_width(visit):
     tab = visit()
     shows(tab, "#demo", "synthetic")
     shows(tab, "#next li:first-child", "Free fluid")
-    shows(tab, "#source .cells", "CRP")
-    assert tab.locator("#source .map").count() == 3
+    shows(tab, ".source .cells", "CRP")
+    assert tab.locator(".source .map").count() == 3
     assert tab.locator(".concept path").count() == 10
     tab.get_by_role("button", name="An unremarkable case").click()
     shows(tab, ".headline", "No appendicitis")
     for width in (320, 800):
         tab.set_viewport_size({"width": width, "height": 700})
         assert tab.evaluate("document.documentElement.scrollWidth") <= width
-        tab.get_by_label("Show source of Systemic inflammation").focus()
+        tab.get_by_role("button", name="Source of Systemic inflammation").focus()
         assert 0 <= tab.locator(".headline").bounding_box()["y"] < 700
 
 
@@ -115,9 +114,9 @@ def test_a_whole_visit_by_keyboard(visit):
     tab_to(tab, "Probability that fluid is yes", "Shift+Tab")
     keys.press("PageDown")
     shows_prediction(tab, fluid=0.9)
-    tab_to(tab, "Show source of fluid")
+    tab_to(tab, "Source of fluid")
     keys.press("Enter")
-    shows(tab, "#source li:first-child", "crp 55")
+    shows(tab, ".source li:first-child", "crp 55")
     tab_to(tab, "intact")
     keys.press("Space")
     tab_to(tab, "size")
@@ -139,10 +138,11 @@ def test_a_whole_visit_by_keyboard(visit):
     assert tab.locator(".corrected, #concepts :checked:is(input)").count() == 0
 
 
-def test_what_is_shown_always_belongs_together(visit, monkeypatch):
+def test_what_is_shown_always_belongs_together(visit):
     tab = visit(subjects.table())
     size, fluid = tab.get_by_label("size", exact=True), tab.get_by_role("radiogroup", name="fluid")
-    enter_row(tab)
+    with tab.expect_response("**/api/cases") as opened:
+        enter_row(tab)
     size.fill("wide")
     size.press("Enter")
     shows(tab, "#concept-error", "size must be a number")
@@ -150,12 +150,9 @@ def test_what_is_shown_always_belongs_together(visit, monkeypatch):
     assert size.input_value() == ""
 
     # The server forgets the case, and the page reads it again.
-    monkeypatch.setattr(app, "IDLE_SECONDS", 0)
+    Client(tab.server).request("DELETE", f"/api/cases/{opened.value.json()['id']}")
     fluid.get_by_text("no").click()
     shows_prediction(tab, fluid=0)
-    monkeypatch.undo()
-    fluid.get_by_text("yes").click()
-    shows_prediction(tab, fluid=1)
 
     tab.get_by_label("crp").fill("high")
     assert not tab.locator("#prediction").is_visible()
@@ -176,7 +173,7 @@ def test_uploading_and_removing_a_picture(visit):
     shows(tab, "#form-error", "a.png is not an image")
     picture = encoded(subjects.picture())
     picker.set_input_files({"name": MARKUP, "mimeType": "image/png", "buffer": picture})
-    tab.get_by_label("Show source of bright").click()
+    tab.get_by_role("button", name="Source of bright").click()
     tab.get_by_label("Heat map", exact=True).uncheck()
     assert not tab.locator(".overlay").is_visible()
     assert tab.locator(".files span").all_text_contents() == [MARKUP]
@@ -198,9 +195,9 @@ def test_names_stay_text_among_many_concepts_levels_and_views(visit):
     tab.keyboard.type("1\n")
     tab.locator("#concepts select").select_option(index=3)
     shows(tab, "#state", "1 correction")
-    tab.get_by_label(f"Show source of {MARKUP}").click()
-    shows(tab, "#source .cells", MARKUP)
-    shows(tab, "#source h3", f"{MARKUP}: {MARKUP}2")
+    tab.get_by_role("button", name=f"Source of {MARKUP}").click()
+    shows(tab, ".source .cells", MARKUP)
+    shows(tab, ".source h4", f"{MARKUP}2")
     tab.get_by_label("Find a concept").fill("SIGN 1")
     assert tab.locator(".concept:visible h3").all_text_contents() == [
         "sign 1",

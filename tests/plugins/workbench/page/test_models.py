@@ -270,11 +270,11 @@ def test_a_pretrained_resnet(kind):
     files = [upload(one, compress_level=1) for one in (x if kind == "probe" else x[0])]
     with served(model) as client:
         case = agrees(client, model, x, files)
-        if kind == "views":
-            return
         (part,) = client.locate(0, files)
+    assert part["method"] == {"probe": "Grad-CAM", "views": "HiResCAM"}[kind]
+    assert len({view["overlay"] for view in part["views"]}) == len(files)
     best = model.classes[int(model.predict(x).argmax())]
-    assert (case["prediction"]["rows"][0]["name"], part["method"]) == (best, "Grad-CAM")
+    assert kind == "views" or case["prediction"]["rows"][0]["name"] == best
     seen = Image.open(io.BytesIO(base64.b64decode(part["views"][0]["input"].partition(",")[2])))
     assert np.mean(seen, (0, 1)) == pytest.approx(np.mean(photo, (0, 1)), abs=12)
 
@@ -289,14 +289,14 @@ def test_a_probed_text_classifier():
         "praise": [b in ("kind", "superb") for _, b in pairs],
         "staff": [a == "nurse" for a, _ in pairs],
     }
-    texts, text = [f"The {a} was {b}." for a, b in pairs], "The food was superb."
+    texts, text = [f"The {a} was {b}." for a, b in pairs], "The tagine was superb."
     wrapped = gw.wrap(module, preprocess=tokenizer)
     model = subjects.probed(wrapped, texts, concepts, layer="distilbert.transformer.layer.4")
     with served(model) as client:
         agrees(client, model, [text], [text])
         (view,) = client.locate(0, [text])[0]["views"]
         assert "tokens, but the model takes" in client.refusal(["word " * 600])
-    assert view["tokens"] == ["the", "food", "was", "superb", "."]
+    assert view["tokens"] == ["the", "tagine", "was", "superb", "."]
     assert view["tokens"][np.argmax(view["weights"])] == "superb"
 
 
@@ -306,7 +306,9 @@ def test_the_demo_reads_its_samples():
         borderline, clear, calm = (client.open(*one["inputs"]) for one in described["samples"])
         assert 0.3 < client.predict(borderline, {})[1] < 0.7 < client.predict(borderline, {0: 1})[1]
         assert client.predict(calm, {})[1] < 0.1 < 0.85 < client.predict(clear, {})[1]
-        scans, labs = described["samples"][2]["inputs"]
+        scans, labs = described["samples"][0]["inputs"]
+        ring, values = (client.locate(c, scans, labs)[1]["views"][0]["cells"][0] for c in (5, 6))
+        assert abs(ring["weight"]) < abs(values["weight"]) / 2  # Lab values say little of the size.
         assert "also needs Lab values" in client.refusal(scans, [])
         assert [part["name"] for part in client.locate(4, [], labs)] == ["Lab values"]
 

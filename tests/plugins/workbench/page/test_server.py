@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import http.client
+import itertools
 import json
 import struct
 import sys
@@ -21,7 +22,7 @@ from torch import nn
 import glasswork as gw
 from glasswork_workbench import page
 from glasswork_workbench.page import app, guard
-from glasswork_workbench.page.cases import Case
+from glasswork_workbench.page.cases import Case, Subject
 from tests.plugins.workbench.page import subjects
 from tests.plugins.workbench.page.visiting import Client, encoded, served, upload
 
@@ -207,6 +208,16 @@ def test_a_ranking_gives_way_to_a_correction(client, monkeypatch):
         ranking.wait(60)
         assert client.predict(case, {0: 1})
         assert ranked.result() is None
+
+
+def test_a_ranking_that_is_stopped_anywhere_leaves_the_case_as_it_was():
+    case, calls = Subject.of(subjects.probed_pictures()).open([FILES]), itertools.count()
+    ranked, corrected = case.rank({}, lambda: next(calls) >= 0), case.correct({"0": 1})
+    total = next(calls)
+    for stop in range(0, total * 9 // 10, total // 40):
+        assert case.rank({}, iter([True] * stop + [False]).__next__) is None
+        assert case.correct({"0": 1}) == corrected
+    assert case.rank({}, lambda: True) == ranked
 
 
 def test_serve_prints_its_address_and_stops_at_ctrl_c(monkeypatch, capsys):

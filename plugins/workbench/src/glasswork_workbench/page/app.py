@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 
 import glasswork as gw
 from glasswork_workbench.page import demo, guard, inputs, sources
-from glasswork_workbench.page.cases import Case, InterruptedRankingError, Subject
+from glasswork_workbench.page.cases import Case, Subject
 
 T = TypeVar("T")
 
@@ -95,11 +95,8 @@ class Desk:
     async def rank(self, request: web.Request) -> web.Response:
         """Rank the concepts. The answer is null if a correction came in between."""
         given, urgent = (await _body(request, _SPARE_BYTES)).get("given"), self.urgent
-        rank = self._case(request).rank
-        try:
-            ranked = await _on(self.quick, rank, given, lambda: self.urgent == urgent)
-        except InterruptedRankingError:
-            ranked = None
+        case = self._case(request)
+        ranked = await _on(self.quick, case.rank, given, lambda: self.urgent == urgent)
         return web.json_response({"ranked": ranked})
 
     async def locate(self, request: web.Request) -> web.Response:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 import glasswork as gw
 from glasswork import kit
@@ -16,10 +17,6 @@ from glasswork_workbench.page.inputs import Input
 
 _MOST_GROUPS, _MOST_CLASSES, _MOST_RANKED = 4, 5, 3
 _NO_HISTOGRAMS = kit.Histograms((), torch.empty(0, 0), torch.empty(0, 0, 0))
-
-
-class InterruptedRankingError(Exception):
-    """A ranking gave way to something more urgent."""
 
 
 @attrs.frozen(eq=False)
@@ -135,7 +132,7 @@ class Case:
 
     def _colours(self, count: int) -> dict[int, str]:
         """Colour each of a few classes, or the two likeliest of many."""
-        chosen = range(count)
+        chosen = list(range(count))
         if count > _MOST_GROUPS:
             chosen = self.plain.topk(2).indices.tolist() if count == len(self.plain) else []
         return {position: f"c{i}" for i, position in enumerate(chosen)}
@@ -191,8 +188,8 @@ class Case:
             raise gw.DataError("The model gives no number for that value.")
         return {"given": codes, "prediction": self._prediction(now)}
 
-    def rank(self, given: Any, wanted: Callable[[], bool]) -> list[dict[str, Any]]:
-        """List the concepts to check next. Give up between two passes once not `wanted()`."""
+    def rank(self, given: Any, wanted: Callable[[], bool]) -> list[dict[str, Any]] | None:
+        """List the concepts to check next, or give None as soon as that is not `wanted()`."""
         if not any(method.name == "next_concept" for method in gw.methods()):
             raise gw.PluginError("Install the interventions plugin to see what to check next.")
         concepts = self.subject.concepts
@@ -201,10 +198,14 @@ class Case:
             outputs={"target": self.spec},
             concepts=concepts,
             histograms=_NO_HISTOGRAMS,
-            rows=_Interruptible(self.rows, wanted),
+            rows=self.rows,
         )
         known = self._values(_codes(concepts, given))
-        found: Any = gw.explain("next_concept", opened, torch.zeros(1, 1), known=known)
+        try:
+            with _While(wanted):
+                found: Any = gw.explain("next_concept", opened, torch.zeros(1, 1), known=known)
+        except _Unwanted:
+            return None
         best = found.values[0].nan_to_num(0).topk(min(_MOST_RANKED, len(concepts)))
         pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         return [{"concept": k, "change": change} for k, change in pairs if change > 0]
@@ -224,32 +225,31 @@ class _Whole:
         return output
 
 
-class _Interruptible:
-    """Stands for an intervener, also in `isinstance`, and stops once it is no longer wanted."""
+class _Unwanted(BaseException):
+    """Ends a pass as Ctrl-C would, so that nothing takes it for a failure of the model."""
 
-    def __init__(self, rows: kit.Intervener, wanted: Callable[[], bool]) -> None:
-        self._rows, self._wanted = rows, wanted
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._rows)
+class _While(TorchFunctionMode):
+    """Stops this thread's work at its next operation on a tensor, once that is not `wanted()`."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._rows, name)
+    def __init__(self, wanted: Callable[[], bool]) -> None:
+        super().__init__()
+        self.wanted = wanted
 
-    def __call__(self, concepts: Any) -> Tensor:
-        if not self._wanted():
-            raise InterruptedRankingError
-        return self._rows(concepts)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], Tensor) and not self.wanted():
+            self.wanted = lambda: True  # Cleaning up may need tensors too.
+            raise _Unwanted
+        return func(*args, **(kwargs or {}))
 
 
 @attrs.frozen(eq=False, repr=False, slots=False, kw_only=True)
 class _Opened(kit.ConceptModel):
     """An open case as a model, so that a method can intervene on it without running the body."""
 
-    rows: Any
+    rows: kit.Intervener
 
-    def intervener(self, x: Any) -> Any:
+    def intervener(self, x: Any) -> kit.Intervener:
         return self.rows
 
 

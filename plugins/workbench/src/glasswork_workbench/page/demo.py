@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
 import glasswork as gw
@@ -20,13 +19,13 @@ _FILE = Path(__file__).with_name("demo.glass")
 _SIDE, _PIXELS_A_MM = 64, 1.15
 _WALLS = ("intact", "thick", "broken")
 # A name, the seed of the case, and the position of the concept whose source is shown.
-_SAMPLES = (("A borderline case", 1, 0), ("A clear case", 12, 1), ("An unremarkable case", 9, 4))
+_SAMPLES = (("A borderline case", 1, 3), ("A clear case", 12, 1), ("An unremarkable case", 9, 4))
 
 
 def _patient(rng: np.random.Generator) -> dict[str, Any]:
     """Draw one patient's findings, scans, lab values and diagnosis."""
     ill = rng.normal()
-    findings = {
+    findings: dict[str, Any] = {
         "Free fluid": ill + 0.9 * rng.normal() > 0.4,
         "Appendicolith": ill + 1.5 * rng.normal() > 1,
         "Appendix wall": _WALLS[np.digitize(ill + 0.9 * rng.normal(), [0, 1])],
@@ -41,9 +40,9 @@ def _patient(rng: np.random.Generator) -> dict[str, Any]:
         "Nausea": "yes" if inflamed + 2 * rng.normal() > 0 else "no",
     }
     fluid, stone, wall, diameter, systemic = findings.values()
-    risk = 2.6 * fluid + 1.6 * stone + 1.2 * _WALLS.index(str(wall)) + 1.8 * systemic
+    risk = 2.6 * fluid + 1.6 * stone + 1.2 * _WALLS.index(wall) + 1.8 * systemic
     risk += 0.7 * (diameter - 7) - 3.6 + rng.logistic()
-    scans = [_scan(rng, fluid, stone, str(wall), diameter) for _ in range(rng.integers(1, 4))]
+    scans = [_scan(rng, fluid, stone, wall, diameter) for _ in range(rng.integers(1, 4))]
     diagnosis = "Appendicitis" if risk > 0 else "No appendicitis"
     return {"scans": scans, "labs": labs, "findings": findings, "diagnosis": diagnosis}
 
@@ -52,7 +51,7 @@ def _scan(rng: np.random.Generator, fluid: bool, stone: bool, wall: str, diamete
     """Draw a fan of speckle with a ring, and perhaps a dark pocket and a stone with its shadow."""
     down, across = np.mgrid[:_SIDE, :_SIDE] + 0.5
 
-    def patch(distance: NDArray[Any]) -> NDArray[Any]:
+    def patch(distance: Any) -> Any:
         return np.clip(0.5 - distance, 0, 1)
 
     depth, side = np.hypot(down + 14, across - 32), rng.choice([-1, 1])

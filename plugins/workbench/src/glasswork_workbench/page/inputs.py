@@ -76,8 +76,9 @@ class Input:
 
     def example(self) -> list[Any]:
         """Make up one view, with which the model can be tried."""
-        row = torch.zeros(len(self.columns.names), device="cpu")
-        return {"table": [row], "image": [_an_image()], "text": [_A_TEXT], "array": []}[self.kind]
+        if self.kind == "table":
+            return [torch.zeros(len(self.columns.names), device="cpu")]
+        return [] if self.kind == "array" else [_A_TEXT if self.kind == "text" else _an_image()]
 
     def row(self, views: list[Any]) -> Any:
         """Give views as one row of this modality."""
@@ -100,9 +101,12 @@ def inputs_of(model: gw.Model) -> tuple[Input, ...]:
     pictures = getattr(model, "pictures", {})
     if (sources := getattr(model.reader, "sources", None)) is None:
         return (_recognised(Input(None, False, _innermost(model)), pictures.get(None)),)
-    found = []
-    for source, stem in zip(sources, model.module.get_submodule("stems").children(), strict=True):
+    found, stems = [], model.module.get_submodule("stems").named_children()
+    for source, (key, stem) in zip(sources, stems, strict=True):
         front = _innermost(gw.Model(stem, reader=source.reader, columns=source.columns))
+        for name, layer in stem.named_modules(prefix=f"stems.{key}"):
+            if isinstance(layer, kit.Features):  # Its hints then name layers of the whole model.
+                front = front.replace(hints=layer.model(name).hints)
         unknown = Input(source.name, source.multiview, front)
         found.append(_recognised(unknown, pictures.get(source.name)))
     return tuple(found)

@@ -19,11 +19,13 @@ from glasswork_workbench.page.inputs import Input
 
 _NAMES = {
     "grad_cam": "Grad-CAM",
+    "input_x_gradient": "HiResCAM",
     "integrated_gradients": "Integrated gradients",
     "kernel_shap": "Kernel SHAP",
     "ablation": "Ablation",
 }
 _MOST_CELLS, _MOST_SIDE, _MOST_STEPS, _HEAT_CELLS = 6, 448, 48, 16
+_CLEAR_EFFECT = 0.5
 _RAISES, _LOWERS = (245, 133, 24), (47, 168, 232)
 
 
@@ -58,11 +60,20 @@ def _part(subject: Subject, one: Input, x: Any, column: int) -> dict[str, Any]:
             problem = str(error)
             continue
         if (scores := gw.tree.leaves(found.values)[0]).any():
-            values, scores = (t[0] if one.several else t for t in (tensor.detach().cpu(), scores))
+            values = (tensor[0] if one.several else tensor).detach().cpu()
+            scores = scores.reshape(len(values), *scores.shape[1 - values.ndim :])
             draw = {"table": _cells, "text": _tokens}.get(one.kind, _pictures)
+            strength = 1.0
+            if len(subject.inputs) > 1 and "layer" not in settings:
+                # These scores have the concept's units. A modality of little effect stays pale.
+                scale = subject.concepts.labels[subject.concepts.owners[column]].scale
+                strength = min(float(scores.abs().sum()) / (_CLEAR_EFFECT * scale), 1)
             zeros = settings.get("baseline") is None and one.front.hints.baseline is None
             against = ", against zeros" if zeros and one.kind in ("table", "array") else ""
-            return {"method": _NAMES[method] + against, "views": list(draw(one, values, scores))}
+            return {
+                "method": _NAMES[method] + against,
+                "views": list(draw(one, values, scores, strength)),
+            }
     return {"problem": problem}
 
 
@@ -94,6 +105,8 @@ def _methods(subject: Subject, one: Input, tensor: Tensor) -> Iterator[tuple[str
             yield "grad_cam", {"signed": True, "layer": probed}
         if alone and hints.feature_map:
             yield "grad_cam", {"signed": True}
+        elif hints.feature_map and hints.layout == "channels_first":  # The same map, for views.
+            yield "input_x_gradient", {"layer": hints.feature_map}
         # Against black, a dark finding would score nothing.
         baseline = tensor.flatten(-2).median(-1).values[..., None, None].expand_as(tensor)
     if one.kind != "text" or alone:
@@ -102,9 +115,13 @@ def _methods(subject: Subject, one: Input, tensor: Tensor) -> Iterator[tuple[str
         yield "ablation", {"baseline": baseline}
 
 
-def _cells(one: Input, values: Tensor, scores: Tensor) -> Iterator[dict[str, Any]]:
+def _scaled(scores: Tensor, largest: float) -> Tensor:
+    return scores / scores.abs().max().clamp(min=1e-30) * largest
+
+
+def _cells(one: Input, values: Tensor, scores: Tensor, strength: float) -> Iterator[dict[str, Any]]:
     """List the cells that matter most in each view."""
-    for row, weights in zip(values.tolist(), scores / scores.abs().max(), strict=True):
+    for row, weights in zip(values.tolist(), _scaled(scores, strength), strict=True):
         cells = []
         for i in weights.abs().argsort(descending=True, stable=True)[:_MOST_CELLS].tolist():
             levels = one.columns.levels.get(name := one.columns.names[i])
@@ -115,18 +132,26 @@ def _cells(one: Input, values: Tensor, scores: Tensor) -> Iterator[dict[str, Any
         yield {"kind": "cells", "cells": cells}
 
 
-def _tokens(one: Input, ids: Tensor, scores: Tensor) -> Iterator[dict[str, Any]]:
+def _tokens(one: Input, ids: Tensor, scores: Tensor, strength: float) -> Iterator[dict[str, Any]]:
     """Spell each view's tokens, without those that only frame or pad it."""
     spell = getattr(one.front.reader, "tokens", lambda row: [f"#{token}" for token in row])
-    for row, weights in zip(ids.tolist(), (scores / scores.abs().max()).tolist(), strict=True):
-        kept = [i for i, token in enumerate(row) if token not in one.front.hints.special_tokens]
-        tokens = spell([row[i] for i in kept])
-        yield {"kind": "tokens", "tokens": tokens, "weights": [weights[i] for i in kept]}
+    for row, weights in zip(ids.tolist(), _scaled(scores, strength).tolist(), strict=True):
+        words, totals = list[str](), list[float]()
+        for token, word, weight in zip(row, spell(row), weights, strict=True):
+            if word.startswith("##") and words:  # The rest of a word.
+                words[-1] += word[2:]
+                totals[-1] += weight
+            elif token not in one.front.hints.special_tokens:
+                words.append(word)
+                totals.append(weight)
+        yield {"kind": "tokens", "tokens": words, "weights": totals}
 
 
-def _pictures(one: Input, values: Tensor, scores: Tensor) -> Iterator[dict[str, Any]]:
+def _pictures(
+    one: Input, values: Tensor, scores: Tensor, strength: float
+) -> Iterator[dict[str, Any]]:
     """Draw each view as the model sees it, and a heat map on one scale for all views."""
-    values, scores = (_planes(one, tensor) for tensor in (values, scores))
+    values, scores = (_planes(one, tensor, values) for tensor in (values, scores))
     heat, hints = scores.sum(1, keepdim=True), one.front.hints
     if one.picture is not None:
         values = values / one.picture.white
@@ -141,11 +166,11 @@ def _pictures(one: Input, values: Tensor, scores: Tensor) -> Iterator[dict[str, 
     size = [_MOST_SIDE // 2, _MOST_SIDE]
     if one.kind == "image":
         size = [max(side * _MOST_SIDE // max(height, width), 1) for side in (height, width)]
-        coarse = [min(side, _HEAT_CELLS) for side in (height, width)]  # Gradients are speckled.
+        coarse = [min(side, _HEAT_CELLS) for side in heat.shape[2:]]  # Gradients are speckled.
         heat = F.interpolate(heat, coarse, mode="bilinear", antialias=True)
     mode = "bicubic" if one.kind == "image" else "area"
     values, heat = (F.interpolate(tensor, size, mode=mode) for tensor in (values, heat))
-    for picture, own in zip(values, heat / heat.abs().max().clamp(min=1e-30), strict=True):
+    for picture, own in zip(values, _scaled(heat, strength), strict=True):
         raises, lowers = (own.new_tensor(c).view(3, 1, 1) / 255 for c in (_RAISES, _LOWERS))
         overlay = torch.cat([torch.where(own > 0, raises, lowers), 0.85 * own.abs()])
         row, column = divmod(int(own.abs().argmax()), size[1])
@@ -155,9 +180,9 @@ def _pictures(one: Input, values: Tensor, scores: Tensor) -> Iterator[dict[str, 
         yield {"kind": "picture", "input": _png(picture), "overlay": _png(overlay), "peak": peak}
 
 
-def _planes(one: Input, tensor: Tensor) -> Tensor:
+def _planes(one: Input, tensor: Tensor, like: Tensor) -> Tensor:
     """Give (views, channels, height, width), whatever the axes of one view."""
-    if kit.axes_of(tensor)[-1:] == ("channel",):
+    if kit.axes_of(like)[-1:] == ("channel",):
         tensor = tensor.movedim(-1, 1)
     if tensor.ndim == 3 and one.kind == "array" and tensor.shape[1] > tensor.shape[2]:
         tensor = tensor.mT  # Time runs across.

@@ -33,7 +33,7 @@ export class Case {
       return await send();
     } catch (error) {
       if (error.status !== 410 || this.closed) throw error;
-      await this.open();
+      await (this.reopening ??= this.open().finally(() => (this.reopening = null)));
       return send();
     }
   }

@@ -15,12 +15,13 @@ const WAITING = {
   failed: "This case could not be read.",
 };
 
-const queues = { correct: latest(), rank: latest(), locate: latest() };
+const queues = { correct: latest(), rank: latest() };
 
 // Everything that is shown about one case. Once it is closed, late answers are dropped.
 class Review {
   constructor(model, inputs) {
     Object.assign(this, { model, case: new Case(inputs), given: {}, accepted: {} });
+    Object.assign(this, { sources: [], tracing: Promise.resolve() });
   }
 
   async open() {
@@ -30,13 +31,12 @@ class Review {
     this.lines = this.model.concepts.map((concept, k) =>
       conceptLine(concept, k, opened, {
         correct: (code) => this.correct({ ...this.given, [k]: code }),
-        locate: (column) => this.locate(k, column),
+        locate: this.locate.bind(this),
       }),
     );
     $("filter").value = "";
     show($("legend"), legend(opened.groups));
     show($("concepts"), this.lines.map((line) => line.element));
-    show($("source"), note("Choose “Show source” beside a concept."));
     show($("next"), busy("Ranking the concepts…"));
     this.showPrediction(opened.prediction);
     this.rank();
@@ -44,7 +44,7 @@ class Review {
 
   close() {
     this.case.close();
-    for (const id of ["concepts", "concept-error", "prediction", "next", "source"]) show($(id));
+    for (const id of ["concepts", "concept-error", "prediction", "next"]) show($(id));
   }
 
   showPrediction(prediction) {
@@ -121,22 +121,22 @@ class Review {
     for (const line of this.lines) line.element.hidden = !line.name.toLowerCase().includes(wanted);
   }
 
-  locate(k, column, asked = true) {
-    const { name, kind, levels, start } = this.model.concepts[k];
-    const title = h("h3", {}, kind === "categorical" ? `${name}: ${levels[column - start]}` : name);
-    const focused = document.activeElement;
-    const reveal = () => {
-      if (asked && document.activeElement === focused) $("source-card").scrollIntoView({ block: "nearest" });
-    };
-    show($("source"), title, busy("Tracing it to the input…"));
-    reveal();
-    queues.locate(async (last) => {
-      if (this.case.closed) return;
-      const found = await this.case.source(column).then(panels.source, (error) => note(error.message));
-      if (this.case.closed || !last()) return;
-      show($("source"), title, found);
-      reveal();
-      if (asked) announce(`The source of ${name} is under “Where it comes from”.`);
+  // Sources are traced one at a time, and each once. One whose drawer has closed is skipped.
+  locate(drawer, column, what) {
+    const title = h("h4", {}, `Where ${what} comes from`);
+    const wanted = () => !this.case.closed && !drawer.hidden && drawer.contains(title);
+    show(drawer, title, busy("Tracing it to the input…"));
+    this.tracing = this.tracing.then(async () => {
+      if (!wanted()) return;
+      let found;
+      try {
+        found = panels.source((this.sources[column] ??= await this.case.source(column)));
+      } catch (error) {
+        found = note(error.message);
+      }
+      if (!wanted()) return;
+      show(drawer, title, found);
+      if (drawer.parentElement.contains(document.activeElement)) announce("The source is ready.");
     });
   }
 }
@@ -187,8 +187,7 @@ export function setUpCase(model, samples) {
     button(sample.name, async () => {
       editors.forEach((one, k) => one.set(sample.inputs[k]));
       press(choices[i]);
-      const own = await read();
-      own?.locate(sample.concept, own.lines[sample.concept].column(), false);
+      (await read())?.lines[sample.concept].open();
     }),
   );
 

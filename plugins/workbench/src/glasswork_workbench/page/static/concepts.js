@@ -37,6 +37,7 @@ function similar(groups, column, share) {
 }
 
 // `correct(code)` is called with a probability, a level's position, a typed number or null.
+// `locate(drawer, column, what)` fills the drawer with the source of a column.
 export function conceptLine(concept, k, opened, { correct, locate }) {
   const { name, kind, levels, start } = concept;
   const continuous = kind === "continuous";
@@ -88,7 +89,9 @@ export function conceptLine(concept, k, opened, { correct, locate }) {
     correct(null);
   };
   const undo = button("Undo", undone, { class: "link", "aria-label": `Undo ${name}` });
-  const where = button("Show source", () => locate(column), { class: "link", "aria-label": `Show source of ${name}` });
+  const drawer = h("div", { class: "source", role: "group", "aria-label": `Source of ${name}`, hidden: true });
+  const toggle = () => (drawer.hidden ? open() : reveal(false));
+  const where = button("Source", toggle, { class: "link", "aria-label": `Source of ${name}`, "aria-expanded": "false" });
   const flag = h("span", { class: "tag next", hidden: true }, "Check next");
   const mark = h("span", { class: "tag own" }, "Corrected");
   const weak = concept.weak && h("span", { class: "tag warn", title: "On held-out cases it did not beat guessing." }, "Unreliable");
@@ -104,7 +107,18 @@ export function conceptLine(concept, k, opened, { correct, locate }) {
       h("p", { class: "axis", "aria-hidden": "true" }, h("span", {}, spell(low)), caption, h("span", {}, spell(high))),
     ),
     h("div", { class: "controls" }, control, h("div", {}, where, undo)),
+    drawer,
   );
+
+  function reveal(shown) {
+    drawer.hidden = !shown;
+    where.setAttribute("aria-expanded", shown);
+  }
+
+  function open() {
+    reveal(true);
+    locate(drawer, column, kind === "categorical" ? `“${levels[column - start]}”` : "this estimate");
+  }
 
   // Shows a correction, or none.
   function set(code = null) {
@@ -117,6 +131,7 @@ export function conceptLine(concept, k, opened, { correct, locate }) {
       pin.style.left = `${along(said[level])}%`;
       plot.title = similar(opened.groups, column, (said[level] - edges[0]) / (edges.at(-1) - edges[0]));
       show(spoken, plot.title);
+      if (!drawer.hidden) open();
       const about = levels[kind === "binary" ? 1 : level];
       show(caption, !continuous && `probability of ${about}`);
       show(estimate, "Model: ", h("strong", {}, (continuous ? number : percent)(said[level])), !continuous && ` ${about}`);
@@ -133,5 +148,5 @@ export function conceptLine(concept, k, opened, { correct, locate }) {
   }
 
   set();
-  return { element, name, flag, set, focus, column: () => column };
+  return { element, name, flag, set, focus, open };
 }

@@ -1,4 +1,4 @@
-// What stands beside the concepts: the prediction, what to check next, and a concept's source.
+// The prediction, what to check next, and a concept's source.
 
 import { button, h, note, number, percent } from "./dom.js";
 
@@ -46,7 +46,7 @@ export function ranking(ranked, lines, kind, go) {
   return [h("ol", {}, ranked.map(item)), note("How far checking each is expected to move the prediction.")];
 }
 
-const tinted = (weight) => ({ class: weight < 0 ? "lowers" : "raises", "--share": Math.abs(weight) });
+const tinted = (weight) => ({ class: weight < 0 ? "lowers" : "raises", "--share": Math.min(Math.abs(weight), 1) });
 
 const VIEWS = {
   picture: ({ input, overlay, peak }) =>
@@ -91,7 +91,7 @@ export function source({ parts }) {
   const swatch = (style, text) => h("span", {}, h("i", { class: `swatch ${style}` }), text);
   const toggle =
     parts.some(({ views }) => views?.[0].kind === "picture") &&
-    h("label", {}, h("input", { type: "checkbox", checked: true, id: "overlay" }), "Heat map");
+    h("label", {}, h("input", { type: "checkbox", checked: true }), "Heat map");
   const key = h("p", { class: "legend" }, h("span", {}, swatch("raises", "Raises it"), swatch("lowers", "Lowers it")), toggle);
-  return [...parts.map(part), parts.some(({ views }) => views) && key];
+  return [parts.some(({ views }) => views) && key, h("div", { class: "parts" }, parts.map(part))];
 }
