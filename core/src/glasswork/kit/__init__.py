@@ -3,6 +3,7 @@
 from glasswork.kit._attribution import Attribution, axes_of
 from glasswork.kit._concept_model import ConceptModel, Histograms, Intervener, Picture
 from glasswork.kit._concepts import Concepts
+from glasswork.kit._faster import faster
 from glasswork.kit._features import Features, channel_axis, pool, token_mask
 from glasswork.kit._inputs import Inputs
 from glasswork.kit._labels import Label
@@ -29,6 +30,7 @@ __all__ = [
     "channel_axis",
     "concept_scores",
     "correlated_normal",
+    "faster",
     "minibatches",
     "pool",
     "random_mlp",

@@ -12,7 +12,6 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._convolutions import faster
 from glasswork_attribution._problem import Contrastive, Problem, flatten
 
 _GRID, _MOST_SINGLE, _SEGMENTS = 7, 256, 16
@@ -69,7 +68,7 @@ def masked(
 ) -> Tensor:
     """Score rows under `count` masks, of which `keep(some)` gives (s, P). Gives (n, K, count)."""
     points, baseline = problem.points[rows], problem.baseline[rows]
-    alternatives, model = baseline.shape[1], faster(problem, count).model
+    alternatives, model = baseline.shape[1], kit.faster(problem.space, count).model
     blend = points.is_floating_point() and bool((points - baseline.sum(1)).isfinite().all())
 
     def form(mask: Tensor) -> Tensor:

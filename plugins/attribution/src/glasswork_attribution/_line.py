@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from glasswork_attribution._convolutions import faster
+from glasswork import kit
 from glasswork_attribution._problem import Problem, gradients, wide
 
 # Keeps the weighted gradients of a half-precision model from underflowing.
@@ -18,7 +18,7 @@ class Line:
     """
 
     def __init__(self, problem: Problem, passes: int) -> None:
-        self.problem, self.twin = problem, faster(problem, passes)
+        self.problem, self.twin = problem, kit.faster(problem.space, passes)
         start, end = problem.baseline[:, 0], problem.points
         start = start[:1] if start.stride(0) == 0 else start
         with torch.no_grad():

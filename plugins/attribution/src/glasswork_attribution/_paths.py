@@ -10,7 +10,6 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._convolutions import faster
 from glasswork_attribution._line import Line
 from glasswork_attribution._problem import Contrastive, Problem, gradients, wide
 
@@ -152,7 +151,7 @@ class GradientShap(Contrastive):
     def attribute(self, problem: Problem) -> tuple[Tensor, dict[str, Any]]:
         """Average over stratified points, using each baseline equally often."""
         baseline, points, count = problem.baseline, problem.points, self.samples
-        model, draw = faster(problem, count).model, np.random.default_rng(self.seed)
+        model, draw = kit.faster(problem.space, count).model, np.random.default_rng(self.seed)
         order = draw.permutation(baseline.shape[1])
         which = torch.tensor(draw.permutation(np.resize(order, count)), device=points.device)
         alphas = points.new_tensor((np.arange(count) + draw.random(count)) / count).unsqueeze(1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import glasswork as gw
-from glasswork_attribution._problem import Problem
+from glasswork.kit._inputs import Inputs
 
 # Below this many input numbers in all passes together, making the twin costs more than it saves.
 _WORTHWHILE = 1_000_000
@@ -23,35 +23,36 @@ class Twin:
     first: tuple[nn.Conv2d, ...] = ()
 
 
-def faster(problem: Problem, passes: int) -> Twin:
-    """Fold BatchNorm into convolutions and put channels last, if the output stays the same."""
-    points = problem.points
-    if points.dtype != torch.float32 or passes * points.shape[1] < _WORTHWHILE:
-        return Twin(problem.model)
-    key = ("faster", gw.tree.shapes(problem.space.x))
-    return problem.model.remember(key, lambda: _twin(problem))
+def faster(inputs: Inputs, passes: int) -> Twin:
+    """Fold BatchNorm into convolutions and put channels last, if the output stays the same.
+
+    `passes` is how many rows like these the model will be given.
+    """
+    numbers = passes * sum(tensor[0].numel() for tensor in inputs.tensors)
+    if numbers < _WORTHWHILE or any(tensor.dtype != torch.float32 for tensor in inputs.tensors):
+        return Twin(inputs.model)
+    key = ("faster", gw.tree.shapes(inputs.x))
+    return inputs.model.remember(key, lambda: _twin(inputs))
 
 
 @torch.no_grad()
-def _twin(problem: Problem) -> Twin:
-    if not any(type(layer) is nn.Conv2d for layer in problem.model.module.modules()):
-        return Twin(problem.model)
-    model = problem.model.replace(module=problem.model.module).isolated()
+def _twin(inputs: Inputs) -> Twin:
+    if not any(type(layer) is nn.Conv2d for layer in inputs.model.module.modules()):
+        return Twin(inputs.model)
+    model = inputs.model.replace(module=inputs.model.module).isolated()
     # Noise, so that no two different tensors look alike, and whatever rows are explained.
-    like, noise = problem.space.tensors, torch.Generator().manual_seed(0)
+    like, noise = inputs.tensors, torch.Generator().manual_seed(0)
     probe = [torch.randn(1, *t.shape[1:], generator=noise, device="cpu").to(t) for t in like]
-    x = problem.space.swapped(probe, slice(1))
+    x = inputs.swapped(probe, slice(1))
     try:
         expected, convolutions, first = _observe(model, x, probe)
         for convolution, norm in convolutions.items():
             _fold(convolution, norm)
         found = model.forward(x)
     except gw.ModelError:  # Such as a `view` that needs channels first.
-        return Twin(problem.model)
+        return Twin(inputs.model)
     tolerance = (1e-4 if found.is_cpu else 1e-2) * expected.abs().max()
-    return (
-        Twin(model, first) if (found - expected).abs().max() <= tolerance else Twin(problem.model)
-    )
+    return Twin(model, first) if (found - expected).abs().max() <= tolerance else Twin(inputs.model)
 
 
 def _observe(
