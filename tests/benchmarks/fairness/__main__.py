@@ -51,7 +51,7 @@ def compare(name, without=(), peers=True):
         accuracy, gap, error = np.array(values).T
         spread = abs(gap).std(ddof=1) / len(gap) ** 0.5
         figures = accuracy.mean(), gap.mean(), abs(gap).mean(), error.mean(), spread
-        lines.append([*key, *(f"{figure:.3f}" for figure in figures)])
+        lines.append([*key, *(f"{figure:.4f}" for figure in figures)])
     print(name, "without", ", ".join(without) or "nothing")
     table(["metric", "method", "accuracy", "gap", "abs gap", "test error", "error of mean"], lines)
 
@@ -71,7 +71,7 @@ def _race(name, method, seed):
     quick = timed(lambda: rates.accuracy_of(sweep()), 20)[0]
     gw.edit(method, module, validation, steps=1)  # First uses import much.
     torch.optim.Adam(module.parameters())
-    seconds = timed(lambda: gw.edit(method, module, validation), 1, warm=False)[0]
+    seconds = timed(lambda: gw.edit(method, module, validation), warm=False)[0]
     peer = baselines.Published(module, validation, FLOORS[name][method == "bias_finetuning"])
     peer.searching, peer.checks = 0, 0
     tune = functools.partial(peer.finetune, 4, 1 if name == "compas" else 3)
@@ -124,9 +124,11 @@ def shortcut(build, seeds=(0,)):
             edit = functools.partial(gw.edit, method, model, validation, metric="eod", seed=seed)
             seconds, fair = (0.0, model) if method == "original" else timed(edit, 1, warm=False)
             found = gw.explain("fairness", fair, test, metric="eod")
-            verdict = fair.report.verdict if fair.report else ""
-            lines.append([seed, method, found.accuracy.value, found.gap, verdict, seconds])
-    table(["seed", "method", "accuracy", "EOD", "verdict", "seconds"], lines)
+            held, verdict = (
+                (fair.report.after.gap, fair.report.verdict) if fair.report else ("", "")
+            )
+            lines.append([seed, method, found.accuracy.value, found.gap, held, verdict, seconds])
+    table(["seed", "method", "accuracy", "EOD", "held-out EOD", "verdict", "seconds"], lines)
 
 
 PARTS = {

@@ -121,6 +121,24 @@ def test_a_shortcut_in_text_is_removed(method):
     assert set(fair.report.pruned) <= {"encoder.linear1", "pooler"}
 
 
+def test_an_encoder_with_a_fast_path_for_padding_is_fine_tuned():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.last = nn.Embedding(11, 8), nn.Linear(8, 2)
+            layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+            self.encoder = nn.TransformerEncoder(layer, 1)
+
+        def forward(self, ids):
+            tokens = self.encoder(self.embedding(ids), src_key_padding_mask=ids == 0)
+            return self.last(tokens[:, :4].mean(1))
+
+    training = texts(300, 9, 0.85)
+    module = fitted(Encoder, training.x, training.y, steps=25)
+    report = gw.edit("bias_finetuning", module, texts(800, 0), steps=48).report
+    assert abs(report.after.gap.value) < abs(report.before.gap.value) / 2
+
+
 def test_the_tokens_that_name_the_group_carry_the_gap():
     result = gw.explain("bias_influence", transformer(), texts(500, 0))
     assert result.features["input"][0] == "0"

@@ -61,6 +61,16 @@ def test_the_report_is_of_held_out_rows_and_the_decision_is_at_its_threshold(met
     assert front.accuracy.is_monotonic_increasing
 
 
+def test_the_decision_alone_is_audited_explained_and_repaired_as_its_model_is():
+    data = rows(600)
+    model = gw.edit("bias_pruning", classifier(), data, target=0, steps=4)
+    pair = model, model.output("decision")
+    assert_same(*(gw.explain("fairness", one, data).counts for one in pair))
+    assert_same(*(gw.explain("bias_influence", one, data).units for one in pair))
+    again = [gw.edit("bias_finetuning", one, data, steps=8) for one in pair]
+    assert_same(*(one.output("decision").predict(data) for one in again))
+
+
 @both
 def test_held_out_rows_do_not_affect_the_search(method):
     held = rows(300, seed=1)

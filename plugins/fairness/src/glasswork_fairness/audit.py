@@ -14,7 +14,7 @@ from glasswork_fairness import others
 from glasswork_fairness import rates as stats
 from glasswork_fairness.groups import Cells, Floats, Ints
 from glasswork_fairness.rates import COMPARED, RATES, TITLES, Metric
-from glasswork_fairness.score import Decision
+from glasswork_fairness.score import Decision, scored
 from glasswork_fairness.settings import IntervalMethod
 
 if TYPE_CHECKING:
@@ -235,7 +235,7 @@ class Fairness(IntervalMethod, gw.Explainer):
 
     def explain(self, model: gw.Model, data: gw.Data) -> GroupRates:
         """Measure the model on all rows."""
-        cells = self.cells(model, data)
+        cells = self.cells(model := scored(model), data)
         cut = cut_of(model, cells, self.threshold)
         decided = Decided.by(model, cells.complete(data), cells, cut)
         return GroupRates.of(self, cells, decided, cut, len(data))

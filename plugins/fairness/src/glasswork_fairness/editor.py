@@ -16,7 +16,7 @@ from glasswork_fairness.groups import Cells
 from glasswork_fairness.passes import Passes
 from glasswork_fairness.published import PublishedSearch
 from glasswork_fairness.report import Repair, verdict_of
-from glasswork_fairness.score import Decision
+from glasswork_fairness.score import Decision, scored
 from glasswork_fairness.search import Goal, Search
 from glasswork_fairness.settings import IntervalMethod
 from glasswork_fairness.units import LAYER, Network
@@ -75,6 +75,7 @@ class Debiaser(IntervalMethod, gw.Editor):
 
     def edit(self, model: gw.Model, data: gw.Data) -> gw.Model:
         """Return the repaired model, with the output `decision`."""
+        model = scored(model)
         flags = [(weight, weight.requires_grad) for weight in model.module.parameters()]
         for weight, _ in flags:
             weight.detach_()

@@ -36,22 +36,22 @@ class Evidence:
     contradict the probabilities. Selection rates need no labels, and are plain shares.
 
     Attributes:
-        expected: The (compared rates, rows) chance that a row counts towards a rate.
+        counted: The (compared rates, rows) chance that a row counts towards a rate.
         plain_errors: The (compared rates, groups) standard errors of rates from labels alone.
         errors: Those of these estimates. Both are as if the groups were alike.
     """
 
     def __init__(self, rows: Rows, probabilities: Floats, soft: Floats) -> None:
         """Weigh the labels against the `probabilities`, for the original's `soft` decisions."""
-        self._rows, self._groups = rows, rows.cells // 2
-        self.expected = LABELS[rows.compared] @ np.stack([1 - probabilities, probabilities])
+        self._rows, self._groups, self._known = rows, rows.cells // 2, np.isfinite(rows.totals)
+        self.counted = LABELS[rows.compared] @ np.stack([1 - probabilities, probabilities])
         labelled = LABELS[rows.compared][:, rows.cells % 2]
-        pooled = (self.expected @ soft / self.expected.sum(1))[:, None]
+        pooled = (self.counted @ soft / self.counted.sum(1))[:, None]
         self.plain_errors = np.sqrt(np.maximum(pooled * (1 - pooled), 0.05) / rows.totals)
-        squares = self.expected * ((soft - pooled) ** 2 + 1e-12)
-        share = (squares * (1 - self.expected)).sum(1)[:, None] / squares.sum(1)[:, None]
+        squares = self.counted * ((soft - pooled) ** 2 + 1e-12)
+        share = (squares * (1 - self.counted)).sum(1)[:, None] / squares.sum(1)[:, None]
         noise = share * self.plain_errors**2  # The part of the variance that labels bring.
-        residuals = self._sums((self._shares(labelled) - self._shares(self.expected)) * soft)
+        residuals = self._sums((self._shares(labelled) - self._shares(self.counted)) * soft)
         # Each group is set against the largest other one.
         ranks, rate = np.argsort(-np.nan_to_num(rows.totals), 1), np.c_[: len(noise)]
         other = np.where(np.arange(rows.groups) == ranks[:, :1], ranks[:, 1:2], ranks[:, :1])
@@ -59,8 +59,8 @@ class Evidence:
         misfit = np.maximum(_MISFIT**2, disagreement**2 - _DOUBT * both)
         trust = misfit / (misfit + both)
         self.errors = np.sqrt(self.plain_errors**2 - (1 - trust) * noise)
-        trusted = trust[:, self._groups]  # NaN where a rate is undefined, and so is its estimate.
-        self._weights = self._shares(self.expected + trusted * (labelled - self.expected))
+        trusted = trust[:, self._groups]
+        self._weights = self._shares(self.counted + trusted * (labelled - self.counted))
 
     def _sums(self, values: Floats) -> Floats:
         return np.stack([np.bincount(self._groups, own, self._rows.groups) for own in values])
@@ -70,15 +70,13 @@ class Evidence:
 
     def rates(self, decisions: Floats) -> Floats:
         """Give the (compared rates, groups) of the rows' decisions."""
-        rates: Floats = self._sums(self._weights * decisions) + 0 * self.errors
-        return rates
+        return np.where(self._known, self._sums(self._weights * decisions), np.nan)
 
     def histogram(self, bins: Ints, size: int) -> Floats:
         """Give each of `size` bins' part of the rates, as (bins, compared rates, groups)."""
         groups = self._rows.groups
         parts = [np.bincount(bins * groups + self._groups, w, size * groups) for w in self._weights]
-        binned: Floats = np.stack(parts).reshape(-1, size, groups).swapaxes(0, 1) + 0 * self.errors
-        return binned
+        return np.where(self._known, np.reshape(parts, (-1, size, groups)).swapaxes(0, 1), np.nan)
 
     def shows_a_gap(self, rates: Floats) -> bool:
         """Tell whether any two groups differ by more than they would by chance in a fair model."""

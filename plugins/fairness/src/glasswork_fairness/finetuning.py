@@ -102,7 +102,7 @@ class BiasFinetuning(Debiaser):
         rows, steps, rate = search.rows.taught, self.steps or _STEPS, self.learning_rate or 0.0
         batches, before = self._batches(rows, min(max(rows // 8, 32), 512)), len(search.history)
         lagrangian, search.idle = Lagrangian(search, members), 0
-        reading, arrived, tolerable = search.start, False, False
+        reading, tolerable = search.start, False
         with gw.progress(self.name, steps) as advance:
             for step, batch in zip(range(1, steps + 1), batches, strict=False):
                 scores = _backward(passes, batch, lagrangian.slopes, 1 / rows)
@@ -120,12 +120,11 @@ class BiasFinetuning(Debiaser):
                 if not np.isfinite(scores).all():
                     break
                 lagrangian.reset(reading := search.read(scores, drift))
-                arrived = arrived or search.on_aim(reading)
                 if search.consider(search.history[before - 1].step + step, reading):
                     weights.keep()
                 useful = search.history[-1].accuracy >= search.floor
                 tolerable = tolerable or (useful and search.tolerable(reading))
-                if arrived and search.idle >= self.patience:
+                if search.tolerable(reading) and search.idle >= self.patience:
                     break
         return tolerable
 

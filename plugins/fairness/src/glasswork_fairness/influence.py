@@ -14,6 +14,7 @@ from glasswork_fairness.audit import THRESHOLD, Decided, cut_of
 from glasswork_fairness.gates import gradients
 from glasswork_fairness.groups import Cells, Floats
 from glasswork_fairness.inputs import Inputs
+from glasswork_fairness.score import scored
 from glasswork_fairness.settings import GroupMethod
 from glasswork_fairness.units import GRANULARITY, LAYER, Granularity, Network, Site, hooked
 
@@ -100,7 +101,7 @@ class BiasInfluence(GroupMethod, gw.Explainer):
 
     def explain(self, model: gw.Model, data: gw.Data) -> Influences:
         """Accumulate the gradients over batches, of the rows that have a weight in the proxy."""
-        cells = self.cells(model, data)
+        cells = self.cells(model := scored(model), data)
         data = cells.complete(data)
         coded = cells.encode(data)
         weights, (rate, first, second) = self._proxy(model, data, cells)

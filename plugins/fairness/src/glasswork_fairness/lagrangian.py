@@ -9,6 +9,7 @@ from glasswork_fairness.smooth import density
 
 _PUSH = 10.0  # The force for a unit of gap.
 _MEMORY = 0.05  # The most that a step adds to a multiplier. More would overshoot a wide gap.
+_SWING = 0.05  # A gap that changes sides and grows past this is no longer noise.
 _FAINTEST = 0.3  # A force grows as its group gets harder to recognise, but only down to this.
 
 
@@ -31,10 +32,15 @@ class Lagrangian:
         spread = self._counted @ members.T * np.maximum(explained, _FAINTEST)
         self._strength = self._shares / np.maximum(spread, 1e-12)
         self._multipliers = np.zeros((*totals.shape, search.rows.groups))
-        self.reset(search.start)
+        self._reading, self._moved, self._vigour = search.start, np.zeros_like(totals), 1.0
 
     def reset(self, reading: Reading) -> None:
-        """Go on from the rates of a check on all rows."""
+        """Go on from the rates of a check on all rows, more gently if the gap swings ever wider."""
+        then, now = (
+            np.maximum(self.search.overshoot(r.rates), 0) for r in (self._reading, reading)
+        )
+        if not (then * now).any() and now.max() > max(then.max(), _SWING):
+            self._vigour /= 2
         self._reading, self._moved = reading, np.zeros_like(self._shares)
 
     def _calibrated(self, scores: Floats, batch: slice) -> Floats:
@@ -50,13 +56,13 @@ class Lagrangian:
         now, then = self._calibrated(scores, batch), self._reading.values[batch]
         moved = search.smooth.rates(sigmoid(now / unit) - sigmoid(then / unit), batch)
         self._moved += (moved * search.rows.taught / len(scores) - self._moved) / 2
-        step = np.clip(self._overshoot(), -_MEMORY, _MEMORY)
+        step = self._vigour * np.clip(self._overshoot(), -_MEMORY, _MEMORY)
         self._multipliers = np.maximum(self._multipliers + step, 0)
 
     def slopes(self, scores: Floats, batch: slice) -> Floats:
         """Give the loss's derivative by each score of a minibatch."""
         unit, values = self._reading.unit, self._calibrated(scores, batch)
-        pairs = np.maximum(self._multipliers + _PUSH * self._overshoot(), 0)
+        pairs = np.maximum(self._multipliers + self._vigour * _PUSH * self._overshoot(), 0)
         forces = ((pairs - pairs.swapaxes(1, 2)) * self._shares[:, None]).sum(2) * self._strength
         force = (forces @ self._members[:, batch] * self._counted[:, batch]).sum(0)
         slopes = self._mass[batch] * (sigmoid(values) - self.search.objective.chance[batch])

@@ -17,6 +17,7 @@ from glasswork_fairness.passes import Passes
 from glasswork_fairness.units import Site
 
 _WIDEST, _MOST_VALUES = 1024, 2**24  # Of one layer's inputs.
+_PLENTY = 2000  # Rows of a group, past which they are too many to be learnt by heart.
 _FURTHEST = 4  # Standard deviations. A rare category would otherwise speak for its own rows.
 _RIDGES = np.geomspace(1e-4, 10, 11)
 
@@ -24,12 +25,13 @@ _RIDGES = np.geomspace(1e-4, 10, 11)
 def chances(passes: Passes, sites: Sequence[Site], groups: Floats) -> Floats:
     """Give the (groups, rows) chances of the first rows, from probes at up to three of the sites.
 
-    `groups` is the (groups, rows) indicator, and is itself the answer if no site can be read.
+    `groups` is their indicator. It is itself the answer if all groups are large, or
+    all sites too wide.
     """
     rows = groups.shape[1]
     sites = [site for site in sites if site.width <= min(_WIDEST, _MOST_VALUES // rows)]
     sites = list(dict.fromkeys(sites[:1] + sites[len(sites) // 2 :][:1] + sites[-1:]))
-    if not sites:
+    if not sites or groups.sum(1).min() >= _PLENTY:
         return groups
     guesses = np.stack([_left_out(x, groups.T) for x in _inputs(passes, sites, rows)]).T
     found, ones = [], np.ones(rows)
@@ -70,9 +72,9 @@ def _left_out(x: Floats, targets: Floats) -> Floats:
     squares, products = x**2, x.T @ centred
 
     def residuals(ridge: float) -> Floats:
-        inverse = 1 / (variances + ridge * len(x))
-        leverage = squares @ inverse + 1 / len(x)
-        left: Floats = (centred - x @ (products * inverse[:, None])) / (1 - leverage[:, None])
+        inverse = 1 / (variances[:, None] + ridge * len(x))
+        left: Floats = (centred - x @ (products * inverse)) / (1 - squares @ inverse)
         return left
 
-    return centred - min(map(residuals, _RIDGES), key=lambda left: (left**2).sum())
+    guesses: Floats = centred - min(map(residuals, _RIDGES), key=lambda left: (left**2).sum())
+    return guesses

@@ -6,7 +6,7 @@ import numpy as np
 
 from glasswork_fairness.groups import Floats, Ints
 
-_HALF_TRUST = 4000  # Rows of the rarer class at which the labels count as much as the model.
+_HALF_TRUST = 1000  # Rows of the rarer class at which the labels count as much as the model.
 _SUREST = 0.998
 
 

@@ -1,5 +1,6 @@
 """A quadratic model of what pruning does to the loss and the rates, which proposes what to try."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from glasswork_fairness.smooth import density
 _SHORTLIST = 512
 _CAUTION = 0.3  # An extra cost of large effects, which first order predicts badly.
 _DOUBT = 2.0
+_LONGEST = 1 / 12  # The share of the units in one chain, past which their effects do not add up.
 _LEAST_GAIN = 5e-5
 _HIGHEST_PRICE = 100.0
 
@@ -35,6 +37,7 @@ class Proposals:
         """`tables` are from `Gates.effects`."""
         effects, *others = tables
         self.search, self.rates, count = search, reading.rates, len(effects)
+        self._longest = math.ceil(_LONGEST * effects.shape[1])
         values, smooth, objective = reading.values[:count], search.smooth, search.objective
         mass, fitted = objective.mass[:count] / objective.mass[:count].sum(), sigmoid(values)
         curvature = mass * fitted * (1 - fitted) + 1e-12
@@ -76,7 +79,7 @@ class Proposals:
         costs, rates = np.where(barred[self._units], np.inf, self._costs), self.rates
         picked, spent = list[int](), 0.0
         first = now = self.search.violation(rates)
-        while np.isfinite(costs).any():
+        while len(picked) < self._longest and np.isfinite(costs).any():
             after = self.search.violation(rates + self._shifts)
             gains = price * (now - after) - costs
             while gains.max() < _LEAST_GAIN and now > goal and price < _HIGHEST_PRICE:

@@ -38,7 +38,9 @@ class BiasPruning(Debiaser):
     steps: int | None = gw.setting(
         None, "The most rounds of pruning: 60, or 400 under the published rule.", at_least=1
     )
-    candidates: int = gw.setting(4, "The most sets of units that a round tries for real.", at_least=1)
+    candidates: int = gw.setting(
+        4, "The most sets of units that a round tries for real.", at_least=1
+    )
     patience: int = gw.setting(
         4, "Rounds without progress after which to stop; twice as many off target.", at_least=1
     )
@@ -76,7 +78,7 @@ class BiasPruning(Debiaser):
         reading, price, idle, arrived = search.start, _LOWEST_PRICE, 0, False
         if not search.needed:
             return best
-        nearest = search.violation(reading.rates)
+        now = nearest = search.violation(reading.rates)
         stride = longest = max(nearest / _STRIDES, 0.01)
         rows = min(search.rows.taught, _MOST_ROWS, max(_MOST_EFFECTS // gates.size, 16))
         proposals, barred = None, np.zeros_like(closed)
@@ -86,7 +88,7 @@ class BiasPruning(Debiaser):
                     effects = gates.effects(closed, rows, self.seed + step)
                     proposals = Proposals(search, reading, effects)
                     del effects
-                goal = max(search.violation(reading.rates) - stride, 0)
+                goal = max(now - stride, 0)
                 if not (chain := proposals.chain(price, goal, barred)).units:
                     break
                 sets = islice(proposals.sets(chain, price, goal, barred), self.candidates)
@@ -94,11 +96,13 @@ class BiasPruning(Debiaser):
                 found, tried = _best_of(sets, closed, reading, chain, gates, search)
                 if found:
                     (closed, reading), proposals, barred = found, None, np.zeros_like(closed)
-                    stride, price = min(1.5 * stride, longest), max(price / 2, _LOWEST_PRICE)
+                    before, now = now, search.violation(reading.rates)
+                    price = 2 * price if now > before else max(price / 2, _LOWEST_PRICE)
+                    stride = min(1.5 * stride, longest)
                     arrived = arrived or search.on_aim(reading)
                     if search.consider(int(closed.sum()), reading):
                         best, idle = closed, min(idle, search.idle)
-                    if (now := search.violation(reading.rates)) < nearest - longest / 20:
+                    if now < nearest - longest / 20:
                         nearest, idle = now, 0
                 else:
                     barred[tried] = True

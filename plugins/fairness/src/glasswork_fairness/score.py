@@ -97,3 +97,10 @@ class Decision:
         """Decide from what the module returned. A row without a score has no decision."""
         scores = self.score(self.score.source.pick(returned)).detach()
         return (scores > self.cut).to(scores.dtype).masked_fill(scores.isnan(), math.nan)
+
+
+def scored(model: gw.Model) -> gw.Model:
+    """Put back the scores of a model that is only a repair's `decision` output."""
+    if not isinstance(rule := model.spec.select, Decision):
+        return model
+    return model.replace(outputs={"scores": rule.score.source, **model.outputs})

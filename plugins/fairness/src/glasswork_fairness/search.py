@@ -131,7 +131,7 @@ class Search:
         *_, values, unit = self._calibrated(scores)
         self._first, decided = sigmoid(values / unit), sigmoid(values / (unit * self._bandwidth))
         self._evidence = evidence = Evidence(rows, self.objective.expected, decided)
-        counted, errors = evidence.expected, evidence.errors
+        counted, errors = evidence.counted, evidence.errors
         self.smooth = Smooth(rows.cells // 2, rows.groups, counted, rows.taught)
         sharp, wide = (density(values, unit * w) @ counted.sum(0) for w in (self._bandwidth, 1))
         self.gain = float(np.clip(sharp / max(wide, 1e-12), 1, 2))
