@@ -13,8 +13,8 @@ import glasswork as gw
 from glasswork_cases._goal import Goal
 from glasswork_cases._problem import Problem
 
-_STIFFNESS = 4
-_FADING = 0.15
+_STIFFNESS = 8
+_FADING = 0.2
 _BISECTIONS = 12
 
 

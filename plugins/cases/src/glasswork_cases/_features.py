@@ -72,7 +72,7 @@ class Features:
             self.low, self.high = -mean / deviation, (1 - mean) / deviation
         self.whole[self.positions(method.integers, "integers")] = True
         self.categories = self._categories(method.categories, cells) if table else []
-        if method.categories and not table:
+        if method.categories is not None and not table:
             raise gw.SettingsError("categories= is for tables, with one number in each cell.")
         for name, scale in _mapping(method.scales, "scales").items():
             if not (isinstance(scale, int | float) and 0 < scale < math.inf):
@@ -85,7 +85,7 @@ class Features:
     def positions(self, given: Any, setting: str) -> list[int]:
         """Find features by name or position."""
         found = []
-        for one in () if given is None else [given] if np.ndim(given) == 0 else given:
+        for one in () if given is None else given if _several(given) else [given]:
             one = one.item() if hasattr(one, "item") else one
             if str(one) in self.names:
                 found.append(self.names.index(str(one)))
@@ -96,19 +96,19 @@ class Features:
         return found
 
     def _measure(self, cells: Array) -> None:
-        """Scale by the median absolute deviation, or else the mean one, at least 1 for integers."""
+        """Scale by the median absolute deviation, or if that is 0 by the standard one."""
         for i, column in enumerate(cells):
             if len(column := column[np.isfinite(column)]):
                 self.low[i], self.high[i] = column.min(), column.max()
                 self.whole[i] = (column == column.round()).all()
                 deviations = np.abs(column - np.median(column))
-                self.scale[i] = np.median(deviations) or max(deviations.mean(), self.whole[i]) or 1
+                self.scale[i] = np.median(deviations) or max(column.std(), self.whole[i]) or 1
 
     def _categories(self, given: Any, cells: Array | None) -> list[Category]:
         """Collect the categories that are declared, then the model's, then those seen in `cells`."""
         groups = [
             self.positions(one, "categories")
-            for one in ([given] if isinstance(given, str) else given or ())
+            for one in (() if given is None else given if _several(given) else [given])
         ]
         found = [Category(group, self._patterns(group, cells)) for group in groups]
         taken = [column for group in groups for column in group]
@@ -198,6 +198,10 @@ class Features:
                 for end, own in zip(ends, (self.low[column], self.high[column]), strict=True)
             ]
             self.low[column], self.high[column] = given
+
+
+def _several(given: Any) -> bool:
+    return np.iterable(given) and not isinstance(given, str)
 
 
 def _mapping(given: Any, setting: str) -> Mapping[Any, Any]:

@@ -79,23 +79,23 @@ class Differentiator:
 
     Attributes:
         linear: The linear layers whose gradients are outer products.
-        others: The other parameters, by name.
+        others: The names of the other parameters, each with those of all its uses.
         size: The number of parameters.
         width: The numbers that hold one row's gradient.
     """
 
     def __init__(self, model: gw.Model, x: Any, names: Sequence[str], listed: bool) -> None:
         self.model = model.replace(role="users").isolated()
-        self._whole, self._vectorised = _Whole(self.model), True
-        every = dict(self.model.module.named_parameters())
-        self._uses: dict[int, list[str]] = {}  # A view has a tensor for each use of a tied weight.
-        for name, parameter in every.items():
-            self._uses.setdefault(parameter.data_ptr(), []).append(name)
-        first = {every[name].data_ptr(): name for name in reversed(names)}
-        self.others = {name: every[name] for name in names if name in first.values()}
+        self._vectorised: bool | None = None
+        self._every = dict(self.model.module.named_parameters())
+        uses: dict[int, list[str]] = {}  # A view has a tensor for each use of a tied weight.
+        for name, parameter in self._every.items():
+            uses.setdefault(parameter.data_ptr(), []).append(name)
+        wanted = set(names)
+        self.others = {tied[0]: tied for tied in uses.values() if wanted.intersection(tied)}
         self.linear = self._factorable(gw.tree.take(x, slice(1)))
         sizes = [(m.out_features, m.in_features + (m.bias is not None)) for m in self.linear]
-        rest = sum(parameter.numel() for parameter in self.others.values())
+        rest = sum(self._every[name].numel() for name in self.others)
         if rest > _MOST_BY_DEFAULT and not listed:
             if not self.linear:
                 raise gw.SettingsError(
@@ -111,14 +111,22 @@ class Differentiator:
         layers = [name for name, m in self.model.module.named_modules() if m in self.linear]
         return [name or "the model" for name in (*layers, *self.others)]
 
-    def _run(self, parameters: dict[str, Tensor], x: Any) -> Tensor:
-        given = {
-            f"module.{use}": value
-            for name, value in parameters.items()
-            for use in self._uses[self.others[name].data_ptr()]
-        }
-        output: Tensor = torch.func.functional_call(self._whole, given, (x,))
-        return output
+    def _plain(self, row: Any, slope: Tensor | None, names: Sequence[str]) -> list[Tensor]:
+        """Differentiate one row in these parameters, along `slope` or else a fixed direction."""
+        groups = [[self._every[use].requires_grad_() for use in self.others[n]] for n in names]
+        leaves = [leaf for group in groups for leaf in group]
+        try:
+            if not (output := self.model.forward(row)).requires_grad:
+                raise gw.ModelError(
+                    "The model's output has no gradient in these parameters. Use simplex or "
+                    "nearest_neighbours, which need none."
+                )
+            slope = _probe(output) if slope is None else slope
+            found = iter(torch.autograd.grad(output, leaves, slope, materialize_grads=True))
+            return [functools.reduce(torch.add, [next(found) for _ in group]) for group in groups]
+        finally:
+            for leaf in leaves:
+                leaf.requires_grad_(False)
 
     @contextlib.contextmanager
     def _watch(self, layers: Sequence[nn.Linear]) -> Iterator[dict[nn.Module, Blocks]]:
@@ -147,15 +155,14 @@ class Differentiator:
         plain = [m for m in layers if [tuple(z.shape[:-1]) for z, _ in seen[m]] == [(1,)]]
         if not plain:
             return []
-        weights = {layers[m][0]: m.weight.detach().requires_grad_() for m in plain}
+        true = self._plain(row, None, [layers[layer][0] for layer in plain])
         with self._watch(plain) as seen:
-            output = _differentiable(self._run(weights, row))
-        probe = torch.arange(output.numel(), device=output.device).cos().view_as(output).to(output)
-        leaves = [*weights.values(), *(seen[m][0][0] for m in plain)]
-        found = torch.autograd.grad(output, leaves, probe, materialize_grads=True)
+            output = self.model.forward(row)
+        zeros = [seen[layer][0][0] for layer in plain]
+        lefts = torch.autograd.grad(output, zeros, _probe(output), materialize_grads=True)
         kept = []
-        for layer, true, left in zip(plain, found, found[len(plain) :], strict=False):
-            if torch.allclose(left.T * seen[layer][0][1], true, rtol=0.02, atol=0, equal_nan=True):
+        for layer, left, gradient in zip(plain, lefts, true, strict=True):
+            if _agree(left.T * seen[layer][0][1], gradient):
                 kept.append(layer)
                 self.others = {k: v for k, v in self.others.items() if k not in layers[layer]}
         return kept
@@ -181,37 +188,47 @@ class Differentiator:
         return output.detach(), back
 
     def _of_others(self, x: Any, slopes: Tensor) -> Tensor:
-        def score(parameters: dict[str, Tensor], leaves: list[Tensor], slope: Tensor) -> Tensor:
-            row = gw.tree.rebuild(x, [leaf[None] for leaf in leaves])
-            return (self._run(parameters, row) * slope).sum()
+        """Give (n, parameters): all rows at once, if that gives what one row on its own does."""
 
-        leaves = gw.tree.leaves(x)
-        if self._vectorised:
-            each = torch.func.vmap(functools.partial(torch.func.grad(score), self.others))
+        def alone(row: int) -> Tensor:
+            some = slice(row, row + 1)
+            found = self._plain(gw.tree.take(x, some), slopes[some], list(self.others))
+            return wide(torch.cat([gradient.flatten() for gradient in found]))
+
+        if self._vectorised is not False and len(slopes) > 1:
+            # vmap refuses a model that branches on its data, and misses a recurrent layer's weights.
             try:
-                with warnings.catch_warnings(
-                    action="ignore"
-                ):  # Of operations that vmap loops over.
-                    return wide(
-                        torch.cat(
-                            [g.reshape(len(slopes), -1) for g in each(leaves, slopes).values()], 1
-                        )
-                    )
-            except (RuntimeError, gw.ModelError):  # It branches on its data, or leaves torch.
+                together = self._together(x, slopes)
+                row = int(together.norm(dim=1).argmax()) if self._vectorised is None else 0
+                self._vectorised = self._vectorised or _agree(together[row], alone(row))
+            except (RuntimeError, gw.ModelError):
                 self._vectorised = False
-        own = {name: value.detach().requires_grad_() for name, value in self.others.items()}
-        rows = []
-        for row, slope in enumerate(slopes):
-            total = _differentiable(score(own, [leaf[row] for leaf in leaves], slope))
-            found = torch.autograd.grad(total, list(own.values()), materialize_grads=True)
-            rows.append(torch.cat([gradient.flatten() for gradient in found]))
-        return wide(torch.stack(rows))
+            if self._vectorised:
+                return together
+        return torch.stack([alone(row) for row in range(len(slopes))])
+
+    def _together(self, x: Any, slopes: Tensor) -> Tensor:
+        whole_model, values = _Whole(self.model), [self._every[name] for name in self.others]
+
+        def one(leaves: list[Tensor], slope: Tensor) -> Tensor:
+            row = gw.tree.rebuild(x, [leaf[None] for leaf in leaves])
+
+            def run(*values: Tensor) -> Any:
+                pairs = zip(self.others.values(), values, strict=True)
+                given = {f"module.{use}": value for uses, value in pairs for use in uses}
+                return torch.func.functional_call(whole_model, given, (row,))
+
+            found = torch.func.vjp(run, *values)[1](slope[None])
+            return torch.cat([gradient.flatten() for gradient in found])
+
+        with warnings.catch_warnings(action="ignore"):  # About operations that vmap loops over.
+            return wide(torch.func.vmap(one)(gw.tree.leaves(x), slopes))
 
 
-def _differentiable(output: Tensor) -> Tensor:
-    if not output.requires_grad:
-        raise gw.ModelError(
-            "The model's output has no gradient in these parameters. Use simplex or "
-            "nearest_neighbours, which need none."
-        )
-    return output
+def _probe(output: Tensor) -> Tensor:
+    return torch.arange(output.numel(), device=output.device).cos().view_as(output).to(output)
+
+
+def _agree(found: Tensor, true: Tensor) -> bool:
+    rounding = max(1e-4, 4 * torch.finfo(true.dtype).eps)
+    return bool((found - true).abs().max() <= rounding * true.abs().max())

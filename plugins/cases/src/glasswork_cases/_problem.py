@@ -115,11 +115,6 @@ class Problem:
         changed = changed.index_select(1, self.owner) if self.columns else changed
         return values.where(changed, self.flat[rows]).to(self.like).view(-1, *self.like.shape[1:])
 
-    def margin(self, goal: Goal, points: Tensor, rows: Tensor) -> Tensor:
-        """Run one pass on (n, F) cells."""
-        x = self.inputs.swapped([self.decode(points, rows)], rows)
-        return goal.margin(self.inputs.model.forward(x), rows)
-
     def distances(self, points: Tensor, others: Tensor) -> Tensor:
         """Give the distance in each cell."""
         apart = (points - others).abs() / self.scale
@@ -138,41 +133,14 @@ class Problem:
         near = near.clamp(self.low[rows, cells], self.high[rows, cells]).to(self.like).to(values)
         return near.where(free & (values != origin), origin)
 
-    def starts(self, draw: np.random.Generator, count: int) -> Callable[[Tensor], Tensor]:
-        """Draw `count` allowed points, half from reference rows. Gives a map from rows to theirs.
+    def margins(self, goal: Goal, rows: Tensor, points: Callable[[slice], Tensor]) -> Tensor:
+        """Evaluate points that stand in for `rows`, and are made batch by batch."""
+        margins = self.origin.new_empty(len(rows))
 
-        The random numbers are the same for all rows.
-        """
-        numbers, width = self.numbers, len(self.scale)
-        shares, chances = self.origin.new_tensor(draw.random((2, count, width)))
-        reach = self.origin.new_tensor(10 ** draw.uniform(-1, 2, (count, 1)))
-        # Half of the points change as many cells as they may, and the others a random number.
-        most = np.minimum(draw.integers(1, 2 * width + 1, (count, 1)), self.most_changes)
-        donors = None
-        if self.reference is not None and self.reference[0].numel() == self.flat.shape[1]:
-            chosen = draw.integers(len(self.reference), size=count // 2)
-            donors = self.encode(self.reference[chosen].flatten(1))
+        def run(some: slice) -> None:
+            x = self.inputs.swapped([self.decode(points(some), rows[some])], rows[some])
+            margins[some] = goal.margin(self.inputs.model.forward(x), rows[some])
 
-        def of(rows: Tensor) -> Tensor:
-            origin, own = self.origin[rows, None], rows[:, None]
-            home, low, high = origin[..., :numbers], self.low[own], self.high[own]
-            span = reach * home.abs().maximum(self.scale[:numbers])
-            low, high = (
-                low.where(low.isfinite(), home - span),
-                high.where(high.isfinite(), home + span),
-            )
-            values = low.lerp(high, shares[:, :numbers])
-            if donors is not None:
-                values[:, : len(donors)] = donors[:, :numbers]
-            parts = [self.snap(values, own)]
-            for cell, allowed in enumerate(self.allowed, numbers):
-                levels = (shares[:, cell] * allowed.shape[1]).long().clamp(max=allowed.shape[1] - 1)
-                if donors is not None:
-                    levels[: len(donors)] = donors[:, cell]
-                may = torch.nn.functional.pad(allowed[rows], (0, 1))[:, levels]  # -1 is no level.
-                parts.append(torch.where(may, levels, origin[..., cell])[..., None])
-            points = torch.cat(parts, 2)
-            places = chances.where(self.free[own], 2).argsort(2).argsort(2)
-            return points.where(places < places.new_tensor(most), origin)
-
-        return of
+        for _ in self.inputs.model.in_batches(run, len(rows), self.inputs.x):
+            pass
+        return margins

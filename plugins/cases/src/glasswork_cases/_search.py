@@ -7,30 +7,34 @@ are then drawn back towards the row for as long as they stay valid.
 """
 
 from collections.abc import Callable
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from glasswork_cases._corpus import blocks
 from glasswork_cases._goal import Goal
 from glasswork_cases._problem import Problem
 
 _RUNGS, _RUNGS_IF_UNBOUNDED, _REACH_IF_UNBOUNDED = 6, 12, 1000
 _BEAM, _SPARE = 4, 2
-_HALVINGS = 11
-_STARTS_A_ROUND = 256
+_HALVINGS, _WORTH_SAVING = 11, 1e-6
 
 
-def _pick(tensor: Tensor, index: Tensor) -> Tensor:
+def pick(tensor: Tensor, index: Tensor) -> Tensor:
     """Take (n, k) entries along the second axis."""
     return tensor.take_along_dim(index[..., None] if tensor.ndim == 3 else index, 1)
 
 
-def _lowest(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def lowest(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Give each row's least keys with their positions. Ties go by position, whatever the batch."""
     values, order = keys.sort(dim=1, stable=True)
     return values[:, :count], order[:, :count]
+
+
+def footprint(problem: Problem, count: int) -> int:
+    """Give about how many numbers the search holds for each row."""
+    moves = 2 * _RUNGS_IF_UNBOUNDED * problem.numbers + sum(map(len, problem.patterns))
+    return 4 * max(_BEAM * moves, 5 * (count + _SPARE) * len(problem.scale))
 
 
 class Moves:
@@ -86,7 +90,7 @@ class Moves:
         moves = torch.arange(keys.shape[2], device=keys.device)
         rest = moves[self.ladders :].expand(*keys.shape[:2], -1)
         moves = torch.cat([rung + moves[: self.ladders : self.rungs], rest], 2)
-        values, order = _lowest(torch.cat([least, keys[..., self.ladders :]], 2).flatten(1), count)
+        values, order = lowest(torch.cat([least, keys[..., self.ladders :]], 2).flatten(1), count)
         return values, order // moves.shape[2], moves.flatten(1).gather(1, order)
 
 
@@ -99,20 +103,13 @@ class Search:
         self.points = self.origin.repeat(1, count + _SPARE, 1)
         self.costs = torch.full_like(self.points[..., 0], torch.inf)
         self.ranks = self.costs.clone()
-        everyone = torch.arange(len(rows), device=rows.device)
-        self.start = self._margins(everyone, lambda some: self.origin[some, 0])[:, None]
+        self.start = self.margins(self.origin, rows)
         self._singles: Tensor | None = None
 
-    def _margins(self, owners: Tensor, points: Callable[[slice], Tensor]) -> Tensor:
-        """Evaluate points that are made batch by batch. `owners` says whose they are."""
-        inputs, margins = self.problem.inputs, self.origin.new_empty(len(owners))
-
-        def run(some: slice) -> None:
-            margins[some] = self.problem.margin(self.goal, points(some), self.rows[owners[some]])
-
-        for _ in inputs.model.in_batches(run, len(owners), inputs.x):
-            pass
-        return margins
+    def margins(self, points: Tensor, rows: Tensor) -> Tensor:
+        """Evaluate (n, k, F) points for these rows of the problem."""
+        owners, flat = rows.repeat_interleave(points.shape[1]), points.flatten(0, 1)
+        return self.problem.margins(self.goal, owners, flat.__getitem__).view(points.shape[:2])
 
     def _varied(self, points: Tensor, which: Tensor, cells: Tensor, values: Tensor) -> Tensor:
         """Evaluate the (n, k, F) `points` with flat numbers `which`, each with one cell set."""
@@ -123,13 +120,22 @@ class Search:
                 1, cells[some, None], values[some, None]
             )
 
-        return self._margins(which // points.shape[1], made)
+        return self.problem.margins(self.goal, self.rows[which // points.shape[1]], made)
 
     def _children(self, beam: Tensor, parents: Tensor, moves: Tensor) -> Tensor:
         cells, values = self.moves.cell[moves], self.moves.value.gather(1, moves)
-        return _pick(beam, parents).scatter(2, cells[..., None], values[..., None])
+        return pick(beam, parents).scatter(2, cells[..., None], values[..., None])
 
-    def beam(self, width: int) -> None:
+    def run(self) -> Self:
+        """Go greedily first, which sets the bound and the weight for a wider beam."""
+        for width in (1, _BEAM):
+            self._beam(width)
+            points, valid = self.points, self.costs.isfinite()
+            self.costs = torch.full_like(self.costs, torch.inf)
+            self.keep(*self.tighten(points, valid))
+        return self
+
+    def _beam(self, width: int) -> None:
         """Search from the rows, level by level."""
         moves, beam, margins = self.moves, self.origin, self.start
         costs = torch.zeros_like(margins)
@@ -137,6 +143,9 @@ class Search:
             bound = self.ranks[:, self.count - 1, None, None]
             untouched = (beam == self.origin).index_select(2, moves.cell)
             tried = untouched & (costs[..., None] + moves.inner[:, None] < bound)
+            if width > 1 and self._singles is not None:
+                # With an answer in hand, a move that is harmful on its own is not worth a pass.
+                tried &= (self._singles >= self.start[..., None]) | bound.isinf()
             if depth or self._singles is None:
                 row, parent, move = tried.nonzero().unbind(1)
                 if not len(row):
@@ -161,8 +170,8 @@ class Search:
             keys, parents, chosen = moves.best(keys.where(useful, torch.inf), 2 * width)
             beam, flat = self._children(beam, parents, chosen), parents * found.shape[2] + chosen
             twins = (beam[:, :, None] == beam[:, None]).all(3).tril(-1).any(2)
-            keys, order = _lowest(keys.masked_fill(twins, torch.inf), width)
-            beam, flat = _pick(beam, order), flat.gather(1, order)
+            keys, order = lowest(keys.masked_fill(twins, torch.inf), width)
+            beam, flat = pick(beam, order), flat.gather(1, order)
             margins = found.flatten(1).gather(1, flat)
             costs = totals.flatten(1).gather(1, flat).where(keys.isfinite(), torch.inf)
 
@@ -180,20 +189,14 @@ class Search:
         for place in range(self.points.shape[1]):
             toll = self.problem.diversity * (shares * used).sum(2) if place < self.count else 0
             rank, best = (left * (1 + toll)).min(1, keepdim=True)
-            own = _pick(ways, best)
+            own = pick(ways, best)
             left = left.masked_fill(((ways == own) | (own == 0)).all(2), torch.inf)
             used = used | (own != 0)
             order.append(best)
             ranks.append(rank)
         self.ranks, chosen = torch.cat(ranks, 1), torch.cat(order, 1)
-        self.points = _pick(points, chosen)
+        self.points = pick(points, chosen)
         self.costs = costs.gather(1, chosen).where(self.ranks.isfinite(), torch.inf)
-
-    def settle(self) -> None:
-        """Draw the answers back, and choose among them by what they really cost."""
-        points, active = self.points, self.costs.isfinite()
-        self.costs = torch.full_like(self.costs, torch.inf)
-        self.keep(*self.tighten(points, active))
 
     def tighten(
         self, points: Tensor, valid: Tensor, apart: Callable[[Tensor, Tensor], Tensor] | None = None
@@ -217,7 +220,7 @@ class Search:
             )
             saved = ((now - home).abs() - (values - home).abs()) / problem.scale[cell, None]
             saved = saved.where(number[:, None], 1) + problem.sparsity * (values == home)
-            new = (saved > 0) & (values != torch.cat([now, values[:, :-1]], 1))
+            new = (saved > _WORTH_SAVING) & (values != torch.cat([now, values[:, :-1]], 1))
             line, step = new.nonzero().unbind(1)
             tried = which[line], cell[line], values[line, step]
             works = self._varied(points, *tried) >= 0
@@ -233,80 +236,3 @@ class Search:
         costs = problem.costs(points, self.origin).sum(2)
         within = (points != self.origin).sum(2) <= problem.most_changes
         return points, costs.where(valid & within, torch.inf)
-
-    def scatter(
-        self,
-        samples: int,
-        seed: int,
-        apart: Callable[[Tensor, Tensor], Tensor] | None = None,
-        wanted: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """Look among reference rows and random points, for the `wanted` rows, until one is valid."""
-        problem, draw = self.problem, np.random.default_rng(seed)
-        points = self.origin.repeat(1, self.points.shape[1], 1)
-        costs = torch.full_like(self.costs, torch.inf)
-        for _ in range(-(-samples // _STARTS_A_ROUND)):
-            starts = problem.starts(draw, _STARTS_A_ROUND)
-            if not len(owners := (wanted & costs[:, 0].isinf()).nonzero()[:, 0]):
-                break
-            for some in blocks(len(owners), 8 * _STARTS_A_ROUND * points.shape[2]):
-                own = owners[some]
-                tried = starts(self.rows[own])
-                flat, whose = tried.flatten(0, 1), own.repeat_interleave(_STARTS_A_ROUND)
-                works = self._margins(whose, flat.__getitem__) >= 0
-                works = works if apart is None else works & apart(flat, whose)
-                prices = problem.costs(tried, self.origin[own]).sum(2)
-                costs[own], order = _lowest(
-                    prices.where(works.view_as(prices), torch.inf), costs.shape[1]
-                )
-                points[own] = _pick(tried, order)
-        return self.tighten(points, costs.isfinite(), apart)
-
-
-@torch.no_grad()
-def search(
-    problem: Problem, goal: Goal, output: Tensor, rows: Tensor, count: int, samples: int, seed: int
-) -> Tensor:
-    """Give (n, count, F) answers for these rows, with the row itself where there is none."""
-    levels = sum(map(len, problem.patterns))
-    width = 8 * _BEAM * (2 * _RUNGS_IF_UNBOUNDED * problem.numbers + levels)
-    parts = []
-    for some in blocks(len(rows), max(width, 8 * (count + _SPARE) * problem.origin.shape[1])):
-        found = Search(problem, goal, rows[some], count)
-        if (near := goal.near_side(output)) is not None:
-            rough = _beams(Search(problem, near, rows[some], count))
-            owners = torch.arange(len(rough.rows), device=rows.device)
-            owners = owners.repeat_interleave(rough.points.shape[1])
-            inside = found._margins(owners, rough.points.flatten(0, 1).__getitem__) >= 0
-            found.keep(rough.points, rough.costs.where(inside.view_as(rough.costs), torch.inf))
-        parts.append(_completed(_beams(found), samples, seed))
-    return torch.cat(parts)
-
-
-def _beams(found: Search) -> Search:
-    """Go greedily first, which sets the bound and the weight for a wider beam."""
-    for width in (1, _BEAM):
-        found.beam(width)
-        found.settle()
-    return found
-
-
-def _completed(found: Search, samples: int, seed: int) -> Tensor:
-    """Fill the empty places from scattered starts: with any answer, then with ones set apart."""
-    problem, count = found.problem, found.count
-    if (empty := found.costs[:, 0].isinf()).any():
-        found.keep(*found.scatter(samples, seed, wanted=empty))
-    points, filled = found.points[:, :count].clone(), found.costs[:, :count].isfinite()
-    gap = problem.distances(points[:, 0], found.origin[:, 0]).sum(1).clamp(max=2) / 4
-
-    def apart(others: Tensor, owners: Tensor) -> Tensor:
-        nearest = problem.distances(others[:, None], points[owners]).sum(2)
-        return nearest.where(filled[owners], torch.inf).amin(1) >= gap[owners]
-
-    for place in range(1, count):
-        if (wanted := filled[:, place - 1] & ~filled[:, place]).any():
-            others, costs = found.scatter(samples, seed, apart, wanted)
-            cost, best = costs.min(1, keepdim=True)
-            points[wanted, place] = _pick(others, best)[wanted, 0]
-            filled[wanted, place] = cost[wanted, 0].isfinite()
-    return points.where(filled[..., None], found.origin)

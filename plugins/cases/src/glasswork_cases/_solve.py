@@ -13,8 +13,8 @@ from glasswork_cases._descent import descend
 from glasswork_cases._features import Features
 from glasswork_cases._goal import Goal
 from glasswork_cases._problem import Problem
-from glasswork_cases._search import search
 from glasswork_cases._space import require_finite, wide
+from glasswork_cases._tables import search
 
 if TYPE_CHECKING:
     from glasswork_cases._counterfactual import Counterfactual
