@@ -145,7 +145,9 @@ class Target:
             name = self.spec.classes[number] if self.spec.classes else f"{word} {number}"
             return f"{name} at {listing(position)}" if position else name
 
-        return [[label(flat) for flat in row] for row in self.index.tolist()]
+        # Rows with the same targets share a list: one for each row would wake the collector.
+        names = functools.cache(lambda *row: [label(flat) for flat in row])
+        return list(map(names, *self.index.T.tolist()))
 
 
 def _per_class(spec: Output, output: Tensor) -> Tensor:
