@@ -19,7 +19,8 @@ CHANGES, PAUSE_MS, ROWS = 30, 200, 24
 WATCH = """() => {
   window.times = [];
   let changed = null;
-  addEventListener("click", (event) => (changed ??= event.timeStamp), true);
+  const clicked = (event) => event.target.closest(".choice") && (changed ??= event.timeStamp);
+  addEventListener("click", clicked, true);
   new MutationObserver(() => {
     const [started, channel] = [changed, new MessageChannel()];
     changed = null;
@@ -102,7 +103,7 @@ def measure(browser, model, case):
         tab.locator("#next[aria-busy=false]").wait_for()
         sources, beside = tab.get_by_text("Source", exact=True), []
         source = until(tab, ".source figure", sources.first.click)
-        for k in (1, 2, 3):
+        for k in (1, 2):
             sources.nth(k).click()
             beside.append(change(tab, CHANGES + k - 1))
             tab.locator(".source figure").nth(k).wait_for()

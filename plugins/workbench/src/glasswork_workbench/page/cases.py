@@ -1,7 +1,7 @@
 """A model's reading of one case, which can be corrected without the input."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Self
 
 import attrs
@@ -25,7 +25,7 @@ class Subject:
 
     Attributes:
         model: A view of it. Only one thread may run it.
-        concept_output: Its output `concepts`, of which `gw.explain` makes views of its own.
+        concept_output: Its output `concepts`, for the thread that attributes.
         inputs: Its modalities.
         concepts: Its concepts. Those of a model that does not describe them are binary.
     """
@@ -34,6 +34,7 @@ class Subject:
     concept_output: gw.Model
     inputs: tuple[Input, ...]
     concepts: kit.Concepts
+    _views: dict[Hashable, gw.Model] = attrs.field(factory=dict, init=False)
 
     @classmethod
     def of(cls, model: gw.Model) -> Self:
@@ -87,12 +88,20 @@ class Subject:
             ],
         }
 
+    def concept_view(self, x: Any) -> gw.Model:
+        """Give a view of `concept_output`. What methods set up on it is kept for one shape."""
+        if (shapes := gw.tree.shapes(x)) not in self._views:
+            self._views.clear()
+            self._views[shapes] = self.concept_output.isolated()
+        return self._views[shapes]
+
     def _intervener(self, x: Any) -> tuple[kit.Intervener, gw.Model]:
         """Run the model up to its concepts. Also give the model that describes its target."""
         if isinstance(self.model, kit.ConceptModel):
             return self.model.intervener(x), self.model
         (target := self.model.output("target")).predict(x)  # Shows the kind, if it is undeclared.
-        return _Whole(self.model, x, self.concept_output.predict(x).reshape(1, -1)), target
+        said = self.model.output("concepts").predict(x).reshape(1, -1)
+        return _Whole(self.model, x, said), target
 
     @torch.no_grad()
     def open(self, entries: Any) -> "Case":

@@ -55,7 +55,7 @@ def _part(subject: Subject, one: Input, x: Any, column: int) -> dict[str, Any]:
         if key and method != "grad_cam":
             settings["inputs"] = key
         try:
-            found: Any = gw.explain(method, subject.concept_output, x, target=column, **settings)
+            found: Any = gw.explain(method, subject.concept_view(x), x, target=column, **settings)
         except gw.GlassworkError as error:
             problem = str(error)
             continue
