@@ -1,10 +1,9 @@
 """Run as `python -m tests.benchmarks.interventions [part ...]`."""
 
 import functools
-import sys
 
 from tests.benchmarks.interventions import findings, pretrained, speed
-from tests.benchmarks.timing import machine
+from tests.benchmarks.timing import main
 
 PARTS = {
     **{
@@ -18,8 +17,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    if strangers := set(sys.argv[1:]) - set(PARTS):
-        sys.exit(f"Unknown part {', '.join(strangers)}. Choose from {', '.join(PARTS)}.")
-    print(machine(), end="\n\n")
-    for part in sys.argv[1:] or PARTS:
-        PARTS[part]()
+    main(PARTS)

@@ -1,14 +1,25 @@
 """Figure 6.3 of the thesis, with default settings."""
 
 import numpy as np
+import torch
 
 import glasswork as gw
 from glasswork import kit
-from tests.benchmarks.interventions.black_box import LAYER, black_box, splits
+from tests.benchmarks.interventions import published
+from tests.benchmarks.interventions.black_box import LAYER, black_box, splits, thesis_bottleneck
 from tests.benchmarks.timing import table
 
 COUNTS = [0, 3, 9, 15, 21, 27, 30]
 TUNED = "Fine-tuned for intervenability"
+
+
+@torch.no_grad()
+def thesis_curve(module, test, seed):
+    body, head = module
+    said = body(test.x).sigmoid()
+    with kit.seeded(seed):
+        shown = [said.lerp(test.concepts, published.masks(*said.shape, k)) for k in COUNTS]
+    return np.array([float(kit.ranking(head(c)[:, 0], test.y)[0]) for c in shown])
 
 
 def curves(scenario, seed):
@@ -22,12 +33,14 @@ def curves(scenario, seed):
         "CBM, 30,000 rows": gw.fit("concept_bottleneck", training, seed=seed),
         "CBM, 10,000 rows": gw.fit("concept_bottleneck", annotated, seed=seed),
     }
-    return {
+    found = {
         name: gw.explain("intervenability", model, test, counts=COUNTS, seed=seed)
         .to_frame()
         .auroc.to_numpy()
         for name, model in models.items()
     }
+    theirs = thesis_curve(thesis_bottleneck(training, seed), test, seed)
+    return found | {"The thesis's CBM, 30,000 rows": theirs}
 
 
 def main(scenario, seeds=range(5)):
@@ -37,6 +50,7 @@ def main(scenario, seeds=range(5)):
     for name, auroc in found.items():
         lead = (found[TUNED] - auroc).mean(1)
         summary = f"{lead.mean():+.4f} ± {lead.std(ddof=1) / len(lead) ** 0.5:.4f}"
+        summary += f" ({(lead > 0).sum()} of {len(lead)})"
         rows.append([name, *(f"{v:.3f}" for v in auroc.mean(0)), summary * (name != TUNED)])
     table([scenario.capitalize(), *COUNTS, "Lead of fine-tuning"], rows)
     plain, untuned = found[TUNED][:, 0], found["Untuned black box"]
@@ -52,7 +66,9 @@ def strategies(seed=0):
     cases = [("beta = 1", tuned, name) for name in ("random", "uncertainty", "expected_change")]
     whole = gw.edit("intervenability_finetuning", probed, annotated, beta=0.5)
     rows, some = [], test.take(slice(2000))
-    for name, model, strategy in (*cases, ("beta = 0.5", whole, "random")):
+    relaxed = gw.edit("intervenability_finetuning", probed, annotated, distance="euclidean")
+    cases += [("beta = 0.5", whole, "random"), ("beta = 1, Eq. 6.2", relaxed, "random")]
+    for name, model, strategy in cases:
         curve = gw.explain("intervenability", model, some, counts=COUNTS, strategy=strategy)
         rows.append([name, strategy, *(f"{v:.3f}" for v in curve.scores["auroc"][:, 0])])
     table(["Fine-tuning", "Strategy", *COUNTS], rows)

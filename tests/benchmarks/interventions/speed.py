@@ -51,6 +51,11 @@ def edits(module, model, probe, rows, count, name):
     yield [f"With body and head: {task}", slow, fast, slow / fast, "", ""]
 
 
+def suggestion(model, x):
+    seconds = timed(lambda: gw.explain("next_concept", model, x, known={"c0": 1}), 15)[0]
+    yield ["next_concept: 1 row", "", seconds, "", "", ""]
+
+
 def curve(module, model, probe, rows, batches=2):
     counts = [30 * step // 9 for step in range(1, 10)]
     some = rows.take(slice(512 * batches))
@@ -88,7 +93,12 @@ def finetuning(module, probe, rows, test, epochs):
     theirs = kit.ranking(
         published.intervene(tuned, probe, test.x, test.concepts, mask)[:, 0], test.y
     )
-    for name, settings in (("defaults", {}), ("all 100 epochs", {"patience": 100})):
+    relaxed = {"distance": "euclidean"}
+    for name, settings in (
+        ("defaults", {}),
+        ("Eq. 6.2", relaxed),
+        ("all 100 epochs", {"patience": 100}),
+    ):
         fast, model = timed(
             lambda s=settings: gw.edit(
                 "intervenability_finetuning", module, rows, layer=LAYER, **s
@@ -116,6 +126,7 @@ def main(parts=("edits", "curve", "finetuning"), seed=0):
         rows += edits(
             module, model, as_linear(model.reading.probe), test.take(slice(512)), 15, "our"
         )
+        rows += suggestion(model, test.x[:1])
     if "curve" in parts:
         rows += curve(module, model, light, test)
     if "finetuning" in parts:

@@ -42,6 +42,7 @@ def test_only_the_head_trains_and_interventions_then_help_more():
             "0146",
         ),
         ("intervenability_finetuning", {"strategy": "uncertainty", "fraction": 0.5}, "46"),
+        ("intervenability_finetuning", {"distance": "euclidean"}, "46"),
         ("multitask_finetuning", {}, "0146"),
         ("append_finetuning", {}, "46"),
     ],
@@ -71,7 +72,8 @@ def counted(**settings):
     module, seen = copy.deepcopy(black_box()), []
     module[0].register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
     data = settings.pop("data", table(3000))
-    model = gw.edit("intervenability_finetuning", module, data, layer="2", epochs=3, **settings)
+    settings = {"layer": "2", "epochs": 3, **settings}
+    model = gw.edit("intervenability_finetuning", module, data, **settings)
     return sum(seen), auroc(model)[1]
 
 
@@ -82,6 +84,33 @@ def test_the_body_runs_once_within_the_budget_and_again_past_it(monkeypatch):
     rows, again = counted()
     assert rows > 6000
     assert again == pytest.approx(score, abs=0.01)
+
+
+def test_the_pass_that_chooses_the_layer_is_the_only_one(monkeypatch):
+    rows, score = counted(layer=None)
+    assert 3000 <= rows < 3060
+    monkeypatch.setattr(study, "CACHE_BYTES", 100_000)  # Too little for any layer.
+    rows, again = counted(layer=None)
+    assert rows > 6000
+    assert again == pytest.approx(score, abs=0.01)
+
+
+def test_the_anchor_holds_predictions_for_rows_unlike_those_tuned_on():
+    data = table(400)
+    narrow = data.replace(x=data.x * (torch.arange(8) < 4))
+
+    def drift(**settings):
+        model = gw.edit("intervenability_finetuning", probed(), narrow, epochs=10, **settings)
+        assert model.report.history.best
+        return (model.predict(TEST.x) - probed().predict(TEST.x)).abs().mean()
+
+    assert drift() < drift(anchor=0) / 2
+
+
+def test_the_kinds_of_a_probed_model_hold_at_another_layer():
+    start = probed(kinds="continuous")
+    model = gw.edit("intervenability_finetuning", start, table(100), layer="5", epochs=1)
+    assert set(model.concepts.kinds) == {"continuous"}
 
 
 def test_a_loader_that_can_only_be_read_through():

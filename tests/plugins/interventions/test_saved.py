@@ -1,4 +1,4 @@
-"""Files from the first release, which must open in every later one. Never write them again."""
+"""Files from earlier releases, which must open in every later one. Never write them again."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ MODELS = {
     "probed": ([0.3085, -0.8127, -0.5323, 0.357], [0.2361, 0.403, 0.3675, 0.4506]),
     "tuned": ([0.6019, -0.9954, -0.3682, 0.2469], [0.2356, 0.3939, 0.392, 0.4558]),
     "appended": ([0.4249, -0.816, -0.5816, 0.3042], [0.2356, 0.3939, 0.392, 0.4558]),
+    "pinned": ([-0.3679, -0.0502, -1.5296, 1.3678], [0.2356, 0.3939, 0.392, 0.4558]),
 }
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from glasswork import kit
+from glasswork_interventions.pinning import Pinned
 from glasswork_interventions.probe import Examples, measured
 from glasswork_interventions.steering import Nearest
 
@@ -111,6 +112,41 @@ def test_a_row_does_not_depend_on_its_batch(seed, distance, hidden):
     together, alone = solve(z, values), solve(z[4:5], values[4:5])
     assert together.converged.all()
     torch.testing.assert_close(together.shift[4:5], alone.shift, rtol=0, atol=1e-6)
+
+
+@given(seed=st.integers(0, 999), strength=st.sampled_from([2.0, 30.0, 1e4]))
+def test_a_large_batch_starts_from_a_guess_and_ends_where_its_rows_do_alone(seed, strength):
+    probe, z, values, _ = problem(seed, rows=120)
+    kept = [0, 4, 5]  # The guess is for concepts with one column.
+    concepts = kit.Concepts(tuple(label for label in MIXED.labels if label.width == 1))
+    parts = probe.centre, probe.weight[kept], probe.bias[kept], probe.mixing[kept]
+    rows = Examples(z, values[:, kept])
+    probe = measured(concepts, parts, rows, rows, 0)
+    solve = Nearest("spread", (strength,) * 3).bind(concepts, probe, torch.device("cpu"))
+    together, few = solve(*rows), solve(z[:8], rows.values[:8])
+    assert together.converged.all()
+    torch.testing.assert_close(together.shift[:8], few.shift, rtol=0, atol=1e-3)
+
+
+@given(seed=st.integers(0, 999))
+def test_a_pinned_edit_is_the_shortest_that_sets_the_given_concepts_and_holds_the_rest(seed):
+    probe, z, values, _ = problem(seed, width=40)
+    pinned = Pinned.of(MIXED, probe, Examples(z, values))
+    edit = pinned.bind(MIXED, probe, torch.device("cpu"))(z, values)
+    wanted = (pinned.offset + pinned.slope * MIXED.standardise(values)).double()
+    gaps = (wanted - probe(z)).nan_to_num()
+    torch.testing.assert_close(edit.shift, gaps @ probe.weight.pinverse().T, rtol=0, atol=1e-5)
+    assert not edit.shift[values.isnan().all(1)].any()
+
+
+@given(seed=st.integers(0, 999), gain=st.sampled_from([0.0, 1e-3, 1.0]))
+def test_a_pinned_edit_stays_near_where_concepts_outnumber_the_channels(seed, gain):
+    probe, z, values, _ = problem(seed, width=2, gain=gain)
+    pinned = Pinned.of(MIXED, probe, Examples(z, values))
+    values[:, 4] = torch.nan
+    edit = pinned.bind(MIXED, probe, torch.device("cpu"))(z, values)
+    assert edit.converged.all()
+    assert edit.shift.abs().max() < 50 * z.std(0).max()
 
 
 def test_the_gradient_through_an_edit_is_the_true_one():

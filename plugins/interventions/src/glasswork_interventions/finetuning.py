@@ -19,56 +19,13 @@ from glasswork_interventions.outcome import Outcome
 from glasswork_interventions.probe import Examples
 from glasswork_interventions.recording import Recording
 from glasswork_interventions.reports import ProbeReport, TuningReport
-from glasswork_interventions.steering import Nearest, Steer
+from glasswork_interventions.run import Anchor, Batch, Run
+from glasswork_interventions.steering import Nearest
 from glasswork_interventions.study import Cache, Labelled, Study
 from glasswork_interventions.training import Checked, reaching, trainable, tune, usual_rate
 
 _ANCHOR_ROWS, _STRONGEST_ANCHOR = 1200, 8
 _ENOUGH_CHECKS, _MOST_DRAWS = 2000, 4
-
-
-class Kept(NamedTuple):
-    """Rows as a `Cut`, or as inputs where the body trains, with the untuned model's logits."""
-
-    source: Any
-    original: Tensor
-
-
-class Batch(NamedTuple):
-    """Labelled rows, with the values given and their shift if known."""
-
-    rows: Labelled[Kept]
-    given: Tensor
-    shift: Tensor | None
-
-
-@attrs.define
-class Run:
-    """One fine-tuning: the network's halves, whose weights train, and the way to edit between."""
-
-    outcome: Outcome
-    tap: Tap
-    body: gw.Body
-    head: gw.Model
-    steering: Steering
-    steer: Steer
-    extras: list[Any] = attrs.Factory(list)  # What an objective trains besides the network.
-
-    def cut(self, content: Any) -> Cut:
-        """Run the body, unless that was done once and for all."""
-        return content if isinstance(content, Cut) else Cut.of(self.body, self.tap.site, content)
-
-    def raw(self, cut: Cut, shift: Tensor | None = None) -> Tensor:
-        """Give the head's logits."""
-        shift = torch.zeros_like(cut.features) if shift is None else shift
-        return self.outcome.raw(cut.resume(self.head, self.tap.site, shift))
-
-    def intervened(self, cut: Cut, batch: Batch) -> Tensor:
-        """Give the head's logits after the edit."""
-        known = batch.shift
-        return self.raw(
-            cut, self.steer(cut.features, batch.given).shift if known is None else known
-        )
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -176,19 +133,12 @@ class Finetuning(Probing):
         site = tap.site if tap else places[0]
         body, head = network.split(site.layer)
         early, late = self._parameters(study, site, body, head)
-        original = study.network.copy().isolated()
 
-        def kept(cut: Cut) -> Kept:
-            output = cut.resume(original.split(site.layer)[1], site, 0 * cut.features)
-            return Kept(cut, outcome.raw(output))
-
-        def keep(x: Any) -> Kept:
-            if self.whole:
-                return Kept(x, outcome.raw(original.predict(x)))
-            return kept(Cut.of(body, site, x))
+        def keep(x: Any) -> Any:
+            return x if self.whole else Cut.of(body, site, x)
 
         if readings and recorded:
-            training, held = _divided(torch.no_grad()(kept)(recorded), *readings)
+            training, held = _divided(recorded, *readings)
         else:
             training = Cache.of(study, study.training, keep, 0.8)
             held = Cache.of(study, study.held, keep, 0.2)
@@ -199,7 +149,8 @@ class Finetuning(Probing):
             tap, layers = self.fit(study, *readings)
         if any(part.codes.isnan().all() for part in readings):
             raise gw.DataError("Too few rows have a label in y to fine-tune and to check it.")
-        steering = self.editing(tap, Examples(readings[0].content[site], readings[0].values))
+        features = readings[0].content[site]
+        steering = self.editing(tap, Examples(features, readings[0].values))
         steer = steering.bind(study.concepts, tap.probe, network.device)
         run = Run(outcome, tap, body, head, steering, steer)
         late += self.extras(run, readings[0])
@@ -208,7 +159,8 @@ class Finetuning(Probing):
         rows = len(readings[0].values)
         size = self.batch_size or min(max(rows // 16, 16), 128)
         usual = min((_ANCHOR_ROWS / rows) ** 1.5, _STRONGEST_ANCHOR)
-        anchor = usual if self.anchor is None else self.anchor
+        weight = usual if self.anchor is None else self.anchor
+        anchor = Anchor.of(run, study.network, features, weight) if weight else None
         history, before, after = tune(
             [(late, rate), (early, rate * slower)],
             lambda batch: self._learn(run, batch, early + late, anchor),
@@ -246,7 +198,7 @@ class Finetuning(Probing):
             )
         return theirs, ours
 
-    def _drawn(self, run: Run, rows: Labelled[Kept], generator: torch.Generator) -> Batch:
+    def _drawn(self, run: Run, rows: Labelled[Any], generator: torch.Generator) -> Batch:
         """Draw an intervention for each row. While the body is fixed, solve them all at once."""
         concepts, count = run.tap.concepts, len(rows.values)
         counts = torch.randint(len(concepts) + 1, (count, 1), generator=generator, device="cpu")
@@ -257,14 +209,14 @@ class Finetuning(Probing):
             if self.strategy == "random":  # It needs nothing from the model.
                 source: Any = _Blind(rows.values)
             else:
-                source = Intervener(run.tap, run.head, run.steer, run.cut(rows.content.source))
+                source = Intervener(run.tap, run.head, run.steer, run.cut(rows.content))
             start = strategies.situation_of(run.head, concepts, source, rows.values, generator)
             given = strategies.reveal(self.strategy, start, counts)
             fixed = not self.whole and not run.extras
-            shift = run.steer(rows.content.source.features, given).shift if fixed else None
+            shift = run.steer(rows.content.features, given).shift if fixed else None
         return Batch(rows, given, shift)
 
-    def _minibatches(self, run: Run, cache: Cache[Kept], size: int) -> Iterator[Batch]:
+    def _minibatches(self, run: Run, cache: Cache[Any], size: int) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(int(torch.randint(2**31, (), device="cpu")))
         for rows in cache:
             batch = self._drawn(run, rows, generator)
@@ -276,27 +228,26 @@ class Finetuning(Probing):
 
         def call(rows: slice) -> Any:
             part = gw.tree.take(batch, rows)
-            return function(run.cut(part.rows.content.source), part)
+            return function(run.cut(part.rows.content), part)
 
-        content = batch.rows.content.source
+        content = batch.rows.content
         model, like = (run.body, content) if self.whole else (run.head, content.state)
         return list(model.in_batches(call, len(batch.given), like))
 
     def _learn(
-        self, run: Run, batch: Batch, parameters: list[nn.Parameter], anchor: float
+        self, run: Run, batch: Batch, parameters: list[nn.Parameter], anchor: Anchor | None
     ) -> list[Tensor]:
         def learn(cut: Cut, part: Batch) -> Tensor:
             loss = self.loss(run, cut, part).sum()
             if anchor:
-                drift = run.outcome.drift(run.raw(cut), part.rows.content.original)
-                loss = loss + anchor * drift.sum()
+                loss = loss + anchor.loss(run, cut, part.rows.content).sum()
             loss = loss / len(batch.given)
             torch.autograd.backward(loss, inputs=parameters)
             return loss.detach()
 
         return self._passes(run, batch, learn)
 
-    def _checker(self, run: Run, held: Cache[Kept], rows: int) -> Callable[[], Checked]:
+    def _checker(self, run: Run, held: Cache[Any], rows: int) -> Callable[[], Checked]:
         """Make the held-out check, which meets the same interventions after every epoch."""
         draws = min(max(_ENOUGH_CHECKS // rows, 1), _MOST_DRAWS)
 
@@ -325,7 +276,7 @@ class _Blind(NamedTuple):
     concepts: Tensor
 
 
-def _divided(rows: Kept, training: Readings, held: Readings) -> tuple[Cache[Kept], Cache[Kept]]:
+def _divided(rows: Cut, training: Readings, held: Readings) -> tuple[Cache[Any], Cache[Any]]:
     """Give recorded rows their labels. The training rows were read first."""
     count = len(training.values)
     first, second = (
@@ -335,5 +286,5 @@ def _divided(rows: Kept, training: Readings, held: Readings) -> tuple[Cache[Kept
     return first, second
 
 
-def _pooled(cache: Iterable[Labelled[Kept]], site: Site) -> Readings:
-    return joined(Labelled({site: r.content.source.features}, r.values, r.codes) for r in cache)
+def _pooled(cache: Iterable[Labelled[Cut]], site: Site) -> Readings:
+    return joined(Labelled({site: r.content.features}, r.values, r.codes) for r in cache)

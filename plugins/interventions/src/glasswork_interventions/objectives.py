@@ -6,10 +6,11 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork_interventions.concept_probe import Readings
-from glasswork_interventions.finetuning import Batch, Finetuning, Run
+from glasswork_interventions.finetuning import Finetuning
 from glasswork_interventions.model import Cut, Steering, Tap
 from glasswork_interventions.pinning import Pinned
 from glasswork_interventions.probe import Examples
+from glasswork_interventions.run import Batch, Run
 from glasswork_interventions.steering import Appended, Appender, Edit
 from glasswork_interventions.study import Study
 
