@@ -203,7 +203,7 @@ def test_users_modules_and_functions_come_from_the_base(tmp_path):
 
 def test_a_saved_difference_opens():
     effect = gw.load(Path(__file__).parent / "saved" / "difference-1.glass")
-    assert effect.predict(X[:2])[:, 0].tolist() == pytest.approx(KNOWN, abs=1e-4)
+    assert effect.predict(X[:2])[:, 0].tolist() == pytest.approx([0.0417, -0.0168], abs=1e-4)
 
 
 def test_readers_must_agree():

@@ -75,6 +75,14 @@ def test_a_binary_outcome_has_a_difference_of_risks():
     assert float(observed) == pytest.approx(float(study.effect.predict(X).mean()), abs=0.025)
 
 
+def test_a_model_may_take_the_columns_in_another_order():
+    frame = pd.DataFrame(X[:40].numpy() + np.arange(10))
+    study = effects.simulate(frame)
+    turned = gw.wrap(lambda x: study.effect(x.flip(1)), reference=frame.iloc[:, ::-1])
+    table = effects.evaluate(turned, study, "ablation")
+    assert table.loc["model"].tolist() == pytest.approx(table.loc["truth"].tolist(), abs=1e-6)
+
+
 def test_shares_by_hand():
     assert effects.share(scored([[-4, 1, 3, 2]]), [0, 1]) == pytest.approx((0.5, 0.5))
     assert effects.share(scored([[5, 0, 0, 0]]), [0, 1]) == pytest.approx((1, (1 + 1 / 3) / 2))

@@ -111,9 +111,11 @@ def test_the_default_layer_lies_on_every_path_to_the_output():
     model = gw.wrap(Heads(), outputs=["a", "b"], kind="values")
     a, b = model.output("a"), model.output("b")
     other = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-    notes = [gw.explain("tcav", m, rows()).diagnostics for m in (a, a - b, a - gw.wrap(other))]
+    notes = [gw.explain("car", m, rows()).diagnostics for m in (a, a - b, a - gw.wrap(other))]
     assert [n["layer"] for n in notes] == ["a.1", "trunk.1", "right.1"]
     assert ["bypassed" in n for n in notes] == [False, False, True]
+    with pytest.raises(gw.LayerError, match="No hidden layer lies on every path"):
+        gw.explain("tcav", a - gw.wrap(other), rows())
 
 
 class TimeMajor(nn.Module):
@@ -211,3 +213,15 @@ def test_an_image_model_sees_zebras_by_their_stripes():
     cam = gw.explain("grad_cam", regions.density(model), half, layer="layer3").values
     assert cam[..., :32].sum() > cam[..., 32:].sum()
     assert len(gw.explain("activation_map", model, blobs).trace) > 4
+
+
+@pytest.mark.parametrize("layer", ["0", "1", "3"])
+def test_large_sets_of_images_are_read_exactly(layer):
+    """Enough pixels go in for BatchNorm to be folded, unless the examples are the rows."""
+    first = nn.Conv2d(3, 4, 5, 5), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3)
+    net = nn.Sequential(*first, nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    x = torch.randn(60, 3, 80, 80) + 3 * torch.randn(60, 3, 1, 1)
+    net(x)  # Moves the running statistics.
+    data = gw.Data(x, concepts={"red": x[:, 0].mean((1, 2)) > 0})
+    folded, plain = (gw.explain("car", net, d, examples=data, layer=layer) for d in (x[:2], data))
+    assert_close(folded.kernels.points, plain.kernels.points, atol=1e-4, rtol=0)

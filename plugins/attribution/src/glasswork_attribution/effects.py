@@ -254,10 +254,12 @@ def evaluate(
     models = models if isinstance(models, Mapping) else {"model": models}
     if taken := {"truth", "chance"} & set(models):
         raise gw.SettingsError(f"The table has a line {taken.pop()!r} of its own. Rename yours.")
-    x, method = _matrix(study.x)[0], gw.explainer(explainer, **settings)
+    (x, columns), method = _matrix(study.x), gw.explainer(explainer, **settings)
     if getattr(method, "baseline", False) is None:
-        method = gw.explainer(method, baseline=x.mean(0))
-    truth, sets = study.effect.predict(study.x), (study.predictive, study.prognostic)
+        method = gw.explainer(method, baseline=study.x.mean() if columns else x.mean(0))
+    keys = columns.names if columns else range(x.shape[1])  # A model may order a frame otherwise.
+    sets = [[keys[i] for i in members] for members in (study.predictive, study.prognostic)]
+    truth = study.effect.predict(study.x)
     lines: dict[str, list[float]] = {}
     for name, given in {**models, "truth": study.effect}.items():
         model = gw.wrap(given, kind="values")

@@ -149,7 +149,7 @@ class ActivationMap(gw.Explainer):
         )
 
     def _case(self, data: gw.Data) -> gw.Data:
-        case = self.case
+        case: Any = self.case
         if isinstance(case, numbers.Integral):
             if not -len(data) <= int(case) < len(data):
                 raise gw.SettingsError(f"case={case} is no position among {len(data)} rows.")

@@ -58,7 +58,9 @@ class Regions(Scores):
         """Give the regions as a Model, whose output is above 0 inside. See `density`."""
         return self._model(model, concept, "region", self.coefficients, self.offsets)
 
-    def _model(self, given: Any, concept: str | None, name: str, weights: Any, offsets: Any) -> Any:
+    def _model(
+        self, given: Any, concept: str | None, name: str, weights: Any, offsets: Any
+    ) -> gw.Model:
         model = gw.wrap(given)
         if self.provenance and self.provenance.fingerprint != model.fingerprint():
             raise gw.ModelError(
@@ -180,16 +182,16 @@ class CAR(ConceptExplainer):
         errors, best = [], None
         for share, ridge in candidates:
             classifier = Classifier.of((distances / -(share**2 * median)).exp(), ridge, concept)
-            errors.append((labels.float() @ classifier.errors.T.float()).square().mean(1))
+            errors.append((labels @ classifier.errors.T.float()).square().mean(1))
             if best is None or errors[-1][0] < min(error[0] for error in errors[:-1]):
                 best = share, classifier
-        tests.add((1 - torch.stack(errors).amin(0) / labels.var(1))[:, None])
+        tests.add((1 - torch.stack(errors).amin(0) / (1 - labels.mean(1).square()))[:, None])
         assert best is not None
         share, classifier = best
-        fits = (classifier.inverse @ labels[0])[None]
+        fits = (classifier.inverse @ concept.labels)[None]
         subjects, owner = map(torch.from_numpy, np.unique(concept.subjects, return_inverse=True))
         if own:  # Leaving out examples takes away their held-out errors' share of the coefficients.
-            shares = classifier.inverse * (classifier.errors @ labels[0])[:, None]
+            shares = classifier.inverse * (classifier.errors @ concept.labels)[:, None]
             fits = torch.cat([fits, fits.repeat(len(subjects), 1).index_add_(0, owner, -shares)])
         width, known = share * math.sqrt(median), subjects if own else subjects[:0]
-        return _Region(width, fits.float(), known, *classifier.assess(labels[0]))
+        return _Region(width, fits.float(), known, *classifier.assess(concept.labels))

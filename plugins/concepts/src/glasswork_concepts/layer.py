@@ -1,7 +1,7 @@
 """The layer in which concepts are sought, and passes that read it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import attrs
@@ -94,11 +94,21 @@ class Layer:
             )
         return found
 
-    def features(self, data: gw.Data) -> Iterator[Tensor]:
-        """Yield (n, C) for each batch. The layers after the cut do not run."""
-        for batch in self.model.batches(data):
-            value = self._halves[0].predict(batch.x)
-            yield self.vectors(batch.x, value, batch.get("ids"), "activation")
+    def features(self, parts: Iterable[gw.Data], count: int) -> Iterator[Tensor]:
+        """Yield (n, C) for each batch of `count` rows in all. The later layers do not run."""
+        with gw.progress("examples", count) as advance:
+            for batch in (batch for part in parts for batch in self.model.batches(part)):
+                key = ("body", self.site.layer, gw.tree.shapes(batch.x))
+                body = self.model.remember(key, functools.partial(self._faster, batch.x, count))
+                yield self.vectors(batch.x, body.predict(batch.x), batch.get("ids"), "activation")
+                advance(len(batch))
+
+    def _faster(self, x: Any, count: int) -> gw.Model:
+        body = self._halves[0]
+        if not isinstance(x, Tensor) or x.ndim != 4:
+            return body
+        body.predict(x[:1])  # Plans the cut, so that the twin is made from one plain pass.
+        return kit.faster(kit.Inputs.choose(body, x, None), count).model
 
     def blocks(self, data: gw.Data, target: Any, targets: Any, gradients: bool) -> Iterator[Block]:
         """Yield the explained rows, with one pass forward and one back from each target."""
@@ -155,6 +165,8 @@ def _last_hidden(model: gw.Model, row: Any) -> tuple[str, bool]:
 
     graph = model.graph(row)
     *_, end = graph
+    if not graph.out_degree("input"):  # Preprocessing left torch, so the trace lost the input.
+        graph.add_edges_from([("input", name) for name, count in graph.in_degree if not count][1:])
     upstream = nx.ancestors(graph, end) - {"input"}
     if model.kind != "embedding":
         layers = {name: model.module.get_submodule(name.partition("#")[0]) for name in upstream}

@@ -44,14 +44,15 @@ def scores(figure: Figure, result: "Scores", top: int, title: str, colours: str)
     for (line, column), value in np.ndenumerate(values):
         dark = sum(shades((value + 0.15) / 1.3)[:3]) < 1.7
         ink = ("white" if dark else "black") if passed[line, column] else _GREY
-        grid.text(column, line, f"{value:.2f}", ha="center", va="center", color=ink, size=8)
+        text = f"{value:.2f}" if passed[line, column] else f"({value:.2f})"
+        grid.text(column, line, text, ha="center", va="center", color=ink, size=8)
     names = [f"{_name(result.classes[c])} ({result.rows[c]})" for c in columns]
     grid.set_xticks(range(len(columns)), names, rotation=35, ha="right", rotation_mode="anchor")
     grid.set_yticks(range(len(lines)), [_name(result.concepts[line]) for line in lines])
     cut = f"; {values.size} of {result.scores.numel()} shown" * (
         values.size < result.scores.numel()
     )
-    grid.set_xlabel(f"class (rows); grey: not significant{cut}")
+    grid.set_xlabel(f"class (rows); in brackets: not significant{cut}")
     bars.bar_label(
         bars.barh(range(len(lines)), result.accuracy.numpy()[lines], 0.6, color="#c8c8c8"),
         fmt="%.2f",
@@ -68,7 +69,8 @@ def activation_map(figure: Figure, result: "Map", top: int) -> None:
     shown = _best((result.slopes * result.steps).abs().numpy(), top)
     height = 0.5 + 0.27 * len(result.trace)
     figure.set_size_inches(10.5, 4.7 + height)
-    above, below = figure.subfigures(2, height_ratios=[0.7 + height, 4])
+    cells = figure.add_gridspec(2, height_ratios=[0.7 + height, 4])
+    above, below = figure.add_subfigure(cells[0]), figure.add_subfigure(cells[1])
     _trace(above.subplots(), result)
     left, right = below.subplots(1, 2, width_ratios=[1.25, 1])
     _map(left, result)
@@ -92,26 +94,33 @@ def _trace(axes: Axes, result: "Map") -> None:
             aspect="auto",
             interpolation="nearest",
         )
-    names = [f"layer {_name(name)} ({len(units)})" for name, units in result.trace.items()]
+    names = [f"{_name(name)} ({len(units)})" for name, units in result.trace.items()]
     axes.set_yticks(range(len(names)), names)
-    axes.set(xticks=[], xlim=(0, 1), ylim=(len(names) - 0.5, -0.5), frame_on=False)
+    axes.set(
+        xticks=[],
+        xlim=(0, 1),
+        ylim=(len(names) - 0.5, -0.5),
+        frame_on=False,
+        ylabel="layer (units)",
+    )
     cells = (
         f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}"
         for k, v in result.case_inputs.items()
     )
     given = textwrap.fill(f"The case: {gw.listing(cells, _MOST_INPUTS)}", 125, max_lines=2)
     axes.set_title(given if result.case_inputs else "The case, layer by layer")
-    axes.set_xlabel(f"Output: {_quantity(result)} {result.case_output:.3g}", size=10)
+    axes.set_xlabel(f"Output: {_quantity(result)} = {result.case_output:#.3g}", size=10)
 
 
 def _map(axes: Axes, result: "Map") -> None:
     across, up = result.coordinates.numpy().T
+    size = np.clip(8000 / len(up), 4, 36)
     limits: dict[str, Any] = {"vmin": 0, "vmax": 1} if result.logistic else {}
-    dots = axes.scatter(across, up, 10, result.output.numpy(), cmap="coolwarm", lw=0, **limits)
+    dots = axes.scatter(across, up, size, result.output.numpy(), cmap="coolwarm", lw=0, **limits)
     axes.figure.colorbar(dots, ax=axes, label=_quantity(result), shrink=0.9)
-    case = result.case_coordinates.tolist()
-    axes.plot(*case, "D", color="black", markeredgecolor="white", markersize=9, label="the case")
-    axes.legend(loc="upper right", frameon=False)
+    case = tuple(result.case_coordinates.tolist())
+    axes.plot(*case, "D", color="black", markeredgecolor="white", markersize=9)
+    axes.annotate("the case", case, (0, 8), textcoords="offset points", ha="center", weight="bold")
     axes.set_aspect("equal", adjustable="datalim")
     layer, shown = _name(result.diagnostics["layer"]), result.diagnostics["variance_shown"]
     axes.set(xticks=[], yticks=[], title=f"{len(across)} rows in layer {layer}")
@@ -142,7 +151,7 @@ def _surrogate(axes: Axes, result: "Map", shown: Any) -> None:
         )
     title = f"Surrogate on the {notes['surrogate_of']}: held-out R² {notes['fidelity']:.2f}"
     if "case_surrogate" in notes:
-        title += f"\nFor the case it gives {notes['case_surrogate']:.3g}"
+        title += f"\nFor the case it gives {notes['case_surrogate']:#.3g}"
     axes.margins(x=0.1)
     axes.set(
         ylim=(-0.6, len(order) - 0.2),

@@ -18,15 +18,16 @@ def shuffled(concept: Concept, count: int, rng: np.random.Generator) -> Tensor:
     _, owner, sizes = np.unique(concept.subjects, return_inverse=True, return_counts=True)
     shares = np.bincount(owner, concept.present) / sizes
     whole = (shares == 0) | (shares == 1)
-    labels, traded = np.tile(concept.present, (1 + count, 1)), whole[owner]
-    draws = rng.permuted(np.tile(shares[whole] == 1, (count, 1)), axis=1)
-    labels[1:, traded] = draws[:, (whole.cumsum() - 1)[owner[traded]]]
-    mixed = np.flatnonzero(~traded)
+    drawn = np.zeros((count, len(sizes)), bool)
+    if chosen := np.count_nonzero(shares == 1):
+        keys = np.where(whole, rng.random(drawn.shape), 1)
+        drawn = keys <= np.partition(keys, chosen - 1)[:, chosen - 1, None]
+    labels = np.vstack([concept.present, drawn.take(owner, 1)])
+    mixed = np.flatnonzero(~whole[owner])
     mixed = mixed[owner[mixed].argsort(kind="stable")]
-    labels[1:, mixed] = concept.present[mixed][
-        (owner[mixed] + rng.random((count, len(mixed)))).argsort(1)
-    ]
-    return 2 * torch.from_numpy(labels).double() - 1
+    order = (owner[mixed] + rng.random((count, len(mixed)))).argsort(1)
+    labels[1:, mixed] = concept.present[mixed][order]
+    return torch.from_numpy(labels).float().mul_(2).sub_(1)
 
 
 class Tests:
@@ -39,8 +40,9 @@ class Tests:
 
     def add(self, statistics: Tensor) -> None:
         """Add one concept's (1 + permutations, tests) statistics. The first are the observed."""
+        statistics = statistics.double()
         spread = statistics.std(0)
-        varies = spread > 1e-9 * statistics.abs().amax(0)
+        varies = spread > _TIE * statistics.abs().amax(0)
         standard = ((statistics - statistics.mean(0)) / spread).where(varies, 0)
         self._largest = self._largest.maximum(standard.amax(1))
         self._observed.append(standard[0])

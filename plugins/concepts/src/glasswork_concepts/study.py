@@ -43,10 +43,10 @@ class ConceptExplainer(gw.Explainer):
     )
     targets: Any = gw.setting(None, "Several classes for every row, or 'all'.")
     samples: int = gw.setting(
-        250, "The most examples with a concept, and without.", at_least=FEWEST, at_most=5000
+        250, "The most examples with a concept, and without.", at_least=FEWEST, at_most=2000
     )
     permutations: int = gw.setting(
-        999, "The shuffles of the labels in the test.", at_least=19, at_most=100_000
+        999, "The shuffles of the labels in the test.", at_least=19, at_most=10_000
     )
     confidence: float = gw.setting(
         0.95, "The chance that no meaningless concept at all is significant.", above=0, below=1
@@ -61,17 +61,19 @@ class ConceptExplainer(gw.Explainer):
                 f"of {self.confidence}. Raise permutations."
             )
         examples, layer = self._examples(data), Layer.of(model, data, self.layer, self.pool)
+        if self.differentiates and "bypassed" in layer.notes:
+            raise gw.LayerError(
+                "No hidden layer lies on every path to the output, so a derivative in any one "
+                "tells only part of what the model does. Choose one with layer=, such as "
+                f"{layer.site.layer!r}."
+            )
         blocks: Iterable[Block] = layer.blocks(data, self.target, self.targets, self.differentiates)
-        own, parts = examples.sources[0] is data, list[Tensor]()
+        own = examples.sources[0] is data
         if own and self.targets is None and len(data) <= 2 * len(examples.rows):
             blocks = list(blocks)  # Most rows are examples, so one reading serves both uses.
             features = _joined([block.features for block in blocks])[examples.rows]
         else:
-            with gw.progress("examples", len(examples.rows)) as advance:
-                for found in (f for part in examples.parts() for f in layer.features(part)):
-                    parts.append(found)
-                    advance(len(found))
-            features = _joined(parts)
+            features = _joined(list(layer.features(examples.parts(), len(examples.rows))))
         if (features == features[0]).all():
             raise gw.LayerError(f"Layer {layer.site.layer!r} is the same for all examples.")
         return Study(self, layer, examples, features, blocks, own)
@@ -135,7 +137,7 @@ class Study:
         classes = torch.cat(self._classes)
         _, group, rows = classes.ravel().unique(return_inverse=True, return_counts=True)
         flat = values.double().expand(-1, classes.shape[1], -1).flatten(0, 1)
-        return flat.new_zeros(len(rows), flat.shape[1]).index_add_(0, group, flat).T / rows
+        return flat.new_zeros(len(rows), flat.shape[1]).index_add_(0, group, flat).T.div(rows)
 
     def fields(self, values: Tensor, accuracy: list[float], **diagnostics: Any) -> dict[str, Any]:
         """Give the fields of `Scores`, from (N, T or 1, K) values."""

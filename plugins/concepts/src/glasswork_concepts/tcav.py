@@ -76,9 +76,10 @@ class TCAV(ConceptExplainer):
         along = torch.cat([part.double() @ directions.T for part in study.features.split(256)])
         tests = Tests(self.permutations)
         for (concept, labels), inverse in zip(study.labelled(), classifiers, strict=True):
-            # The class's mean gradient times the vector, whose length shows how much was learnt.
-            own = along[concept.members]
-            tests.add((labels @ (inverse.double() @ (own - own.mean(0)))).abs())
+            # A t statistic: the class's gradient times the normal, over the classifier's misfit.
+            own, coefficients = along[concept.members], labels @ inverse
+            misfit = (coefficients * labels).sum(1, keepdim=True).sqrt()
+            tests.add((coefficients @ (own - own.mean(0)).float()).abs() / misfit)
         p_values, adjusted = tests.p_values()
         return Sensitivities(
             **study.fields(values, list(accuracy)),
