@@ -30,8 +30,15 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
 
 
+def prose(text: str) -> str:
+    """Give a text for a model to read, with composed accents and plain spaces."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()
+
+
 def key(text: str) -> str:
     """Reduce a name or label to what identifies it, without case, width or a final full stop."""
+    if text.isascii() and text.isprintable():  # The same, but sooner.
+        return " ".join(text.lower().split()).rstrip(".")
     return unicodedata.normalize("NFKC", tidy(text)).translate(_DASHES).casefold().rstrip(".")
 
 

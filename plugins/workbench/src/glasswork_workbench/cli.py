@@ -3,6 +3,7 @@
 import atexit
 import difflib
 import gc
+import importlib
 import io
 import os
 import signal
@@ -31,8 +32,6 @@ Add --traceback to any command to see where an error arose."""
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status: 0, 1 for a mistake, or 130 after Ctrl-C."""
-    if arguments is None:
-        _own_the_process()
     words = list(sys.argv[1:] if arguments is None else arguments)
     traceback = "--traceback" in words
     command, *rest = [word for word in words if word != "--traceback"] or ["--help"]
@@ -45,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complain(f"Unknown command {command!r}. Try {', '.join(near)}.")
         return 1
     try:
+        if arguments is None:
+            _own_the_process()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: say(f"Warning: {message}")
             _run(command, rest)
@@ -71,8 +72,11 @@ def _own_the_process() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    # Imports make a million objects that never die, and the collector would visit them often.
-    gc.set_threshold(200_000)
+    # Imports make a million objects that never die. The collector need not visit them, nor at exit.
+    gc.disable()
+    importlib.import_module("glasswork")
+    gc.freeze()
+    gc.enable()
     atexit.register(gc.freeze)
 
 
@@ -89,6 +93,5 @@ def _run(command: str, arguments: list[str]) -> None:
 
     if command in ("fit", "explain", "edit"):
         return commands.verb(command, arguments)
-    return {"run": commands.run, "report": commands.report, "serve": commands.serve}[command](
-        arguments
-    )
+    others = {"run": commands.run, "report": commands.report, "serve": commands.serve}
+    return others[command](arguments)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from glasswork_workbench.cells import NO_NUMBER, key, readings
 
 SAMPLE = 100
-_GAPS = ["", "NA", "NaN", "nan", "N/A", "n/a", "null", "NULL", "?", "."]
+_GAPS = pa.array(["", "NA", "N/A", "n/a", "null", "NULL", "?", "."], pa.large_string())
 _CODE = r"^(0\d+|\d{16,})$"  # As a number it would lose digits.
 _TRUTH = {"false": 0.0, "true": 1.0}
 _ANSWERS = {**_TRUTH, "no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0}
@@ -48,9 +48,9 @@ class Marks(NamedTuple):
         return self.usual if assume and not shown else None
 
 
-def marks_of(cells: "pd.Series[Any]") -> set[str]:
-    """Give the decimal marks that a column's first cells show, if those are numbers."""
-    found = [readings(cell) for cell in set(map(key, cells[:SAMPLE].tolist())) - NO_NUMBER]
+def marks_of(cells: Any) -> set[str]:
+    """Give the decimal marks that the first cells of an Arrow column show, if those are numbers."""
+    found = [readings(cell) for cell in set(map(key, cells[:SAMPLE].to_pylist())) - NO_NUMBER]
     return _shown(found) if all(found) else set()
 
 
@@ -58,21 +58,26 @@ def _shown(found: Iterable[dict[str, float]]) -> set[str]:
     return {mark for options in found if len(options) == 1 for mark in options}
 
 
-def plain_numbers(cells: "pd.Series[Any]", mark: str | None, *, required: bool) -> Any:
-    """Convert a whole column at once. Give None unless it has only plain numbers and gaps."""
-    texts = pa.array(cells)
-    texts = pc.if_else(pc.is_in(texts, pa.array(_GAPS, texts.type)), None, texts)
-    if mark != "." and pc.any(pc.match_substring(texts, ".")).as_py():
+def plain_numbers(cells: Any, mark: str | None, *, required: bool) -> Any:
+    """Convert an Arrow column at once. Give None unless it has only plain numbers and gaps."""
+    if mark != "." and pc.any(pc.match_substring(cells, ".")).as_py():
         return None
-    texts = pc.replace_substring(texts, ",", ".") if mark == "," else texts
+    texts = pc.replace_substring(cells, ",", ".") if mark == "," else cells
+    texts = pc.ascii_trim_whitespace(texts)
+    if pc.any(gaps := pc.is_in(texts, _GAPS)).as_py():
+        texts = pc.if_else(gaps, None, texts)
     try:
-        pc.cast(texts[:SAMPLE], pa.float64())  # Failing on a long column takes long.
-        values = pc.cast(texts, pa.float64()).to_numpy(zero_copy_only=False)
+        if len(texts) > 10 * SAMPLE:  # Failing on a long column takes long.
+            texts[:SAMPLE].cast(pa.float64())
+        values = np.asarray(texts.cast(pa.float64()))
     except pa.ArrowInvalid:
         return None
-    whole = not (np.abs(values - values.round()) > 0).any() if not np.isinf(values).any() else None
-    coded = whole and not required and pc.any(pc.match_substring_regex(texts, _CODE)).as_py()
-    return None if whole is None or coded else values
+    if np.isinf(values).any():
+        return None
+    may_be_codes = not required and not (np.abs(values - values.round()) > 0).any()
+    return (
+        None if may_be_codes and pc.any(pc.match_substring_regex(texts, _CODE)).as_py() else values
+    )
 
 
 def numbers(
@@ -97,7 +102,7 @@ def numbers(
             return None
         advice = "Leave gaps empty." + " If these are labels, give --categorical." * (not required)
         raise CellError(numeric.idxmin(), f"which is not a plain number. {advice}")
-    if not required and cells.str.match(_CODE).any():
+    if not required and cells.str.match(_CODE).any() and cells.str.isdigit().all():
         return None
     own, values = _shown(found), []
     for (code, options), cell in zip(found.items(), cells.tolist(), strict=True):

@@ -87,7 +87,8 @@ def _job(
     spec = {"method": f"{info.plugin}:{info.name}", **parser.given(parsed, info.cls)}
     steps = {info.name: Step(info.verb, spec)}
     if (then := given.pop("explain", None)) is not None:
-        steps[settings.find("explain", settings.name_of(then)).name] = Step("explain", then)
+        name = settings.find("explain", settings.name_of(then)).name
+        steps[f"{name} explanation" if name in steps else name] = Step("explain", then)
     elif "test" in given:
         raise gw.SettingsError("--test needs --explain.")
     further: Any = settings.build(_FURTHER[info.verb], given, fetcher)
@@ -124,14 +125,14 @@ def _verb_parser(info: gw.MethodInfo) -> Parser:
     needs = " and ".join(flag(role) for role in info.cls.needs)
     parser = Parser(f"{info.verb} {info.name}", about + f"\n\nIt needs {needs}." * bool(needs))
     parser.positionals(**({} if info.verb == "fit" else {"model": _MODEL}), data=_DATA)
-    own = parser.add_argument_group(f"settings of {info.name}")  # Shown first, and named last.
+    own = parser.add_argument_group(f"settings of {info.name}")
     outputs.add_options(parser, exports=info.verb == "edit")
     parser.add_fields(_FURTHER[info.verb], further := parser.add_argument_group(info.verb))
     _add_executor(further)
-    if info.verb != "fit":
-        parser.add_fields(Source, parser.add_argument_group("model"))
     parser.add_fields(Roles, parser.add_argument_group("data"))
     parser.add_fields(info.cls, own)
+    if info.verb != "fit":
+        parser.add_fields(Source, parser.add_argument_group("model"), "model")
     return parser
 
 
@@ -156,13 +157,8 @@ def _make(loaded: Loaded, further: Any, executor: gw.Executor | None) -> list[An
         model = gw.edit(method, loaded.model, rows, validation=validation, executor=executor)
     if explainers and further.test is None:
         say("The explanation is of the rows that made the model. For others, give --test.")
-    return [
-        model,
-        *(
-            gw.explain(each, model, loaded.data["explain"], executor=executor)
-            for each in explainers
-        ),
-    ]
+    rows = loaded.data["explain"]
+    return [model, *(gw.explain(each, model, rows, executor=executor) for each in explainers)]
 
 
 def _explain(loaded: Loaded, further: Explaining, executor: gw.Executor | None) -> list[Any]:
@@ -262,7 +258,7 @@ def serve(arguments: Sequence[str]) -> None:
         found, code = _load(parser, parsed, Files())
         results = outputs.explanations(found)
         usable = {k: v for k, v in found.items() if isinstance(v, gw.Intervenable) or not results}
-        model = pick_model(gw.Results(usable), "This", code.step) if usable else None
+        model = pick_model(gw.Results(usable), "The input", code.step) if usable else None
         if found and model is None:
             say("No model here has concepts to correct, so the page shows only the results.")
         page.serve(model, results, host=parsed.host, port=parsed.port)

@@ -11,7 +11,7 @@ import numpy as np
 import glasswork as gw
 from glasswork import kit
 from glasswork_workbench import grids, images, tables
-from glasswork_workbench.cells import key
+from glasswork_workbench.cells import key, prose
 from glasswork_workbench.roles import LABELS, Roles, Use, from_table
 from glasswork_workbench.terminal import flag, say
 
@@ -52,7 +52,7 @@ def _lines(path: Path, roles: Roles, use: Use) -> dict[int, str]:
     if use.model.reader is None and use.model.transform is None:
         return {}
     lines = grids.read_utf8(path, roles.encoding).splitlines()
-    texts = {n: text for n, line in enumerate(lines, 1) if (text := line.decode().strip())}
+    texts = {n: text for n, line in enumerate(lines, 1) if (text := prose(line.decode()))}
     if not texts:
         raise gw.DataError(f"{path} is empty.")
     return texts
@@ -119,7 +119,7 @@ def _assigned(arrays: Any, path: Path, roles: Roles, use: Use) -> gw.Data:
     for role in (*LABELS, "x"):
         wanted = roles.named(role) or ([role] if role in names else [])
         if absent := [name for name in wanted if name not in arrays and key(name) not in names]:
-            if use.side is None or role == "x":
+            if use.requires(role) or role == "x":
                 raise gw.DataError(f"{path}: {gw.unknown('array', absent[0], arrays)}")
         elif wanted:
             parts = {name: arrays[name if name in arrays else names[key(name)]] for name in wanted}

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import python_calamine as calamine
@@ -24,21 +23,24 @@ from glasswork_workbench.cells import key, readings, tidy
 from glasswork_workbench.terminal import say
 
 MOST_BYTES, MOST_CELLS, MOST_COLUMNS = 2**30, 100_000_000, 100_000
-TEXT = pd.StringDtype("pyarrow")
+TEXT = pa.large_string()
 _HEAD = 100  # The rows in which the separator and the header are looked for.
 _LEGACY = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp932", "gb18030", "cp949")
 _FOREIGN_WORD = re.compile(rb"(?<![A-Za-z])[A-Za-z]*+[\x80-\xff][A-Za-z\x80-\xff]*")
 
 
 class Grid(NamedTuple):
-    """A table's names, and its cells under the row numbers that a spreadsheet shows.
+    """A table's names and cells.
 
     Attributes:
+        columns: Arrow arrays, of text or of the type that the file gives.
+        first: The number that a spreadsheet shows for the first row of cells.
         mark: The decimal mark to assume if no cell shows it, where the format has a usual one.
     """
 
     names: list[str]
-    cells: pd.DataFrame
+    columns: list[Any]
+    first: int
     mark: str | None
 
 
@@ -75,6 +77,8 @@ def read_utf8(path: Path, encoding: str | None) -> bytes:
         raise gw.DataError(f"{path} unpacks to more than the limit of {MOST_BYTES:,} bytes.")
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
         raise gw.DataError(f"{path} is not text. If it is a workbook or Parquet, name it so.")
+    if encoding is None and raw.isascii():
+        return raw
     encoding = encoding or _encoding(raw, path)
     try:
         return raw.decode(encoding).encode().removeprefix(codecs.BOM_UTF8)
@@ -123,33 +127,33 @@ def read_csv(path: Path, data: bytes, header_row: int | None) -> Grid:
     separator = max(heads, key=lambda candidate: _regularity(heads[candidate]))
     separator = separator if _regularity(heads[separator]) else ","
     names, skipped = _header(path, heads[separator] or list(_checked(path, data, ",")), header_row)
-    lines = max(data.count(b"\n"), data.count(b"\r")) + (not data.endswith((b"\n", b"\r")))
+    returns = data.count(b"\r") if b"\r" in data else 0
+    lines = max(data.count(b"\n"), returns) + (not data.endswith((b"\n", b"\r")))
     require_size(path, lines, len(names))
-    cells = _regular(data, separator, skipped, len(names))
-    if cells is None or len(cells) != lines - skipped:
+    table = _regular(data, separator, skipped, len(names))
+    if table is not None and len(table) == lines - skipped:
+        columns = table.columns
+    else:
         rows = enumerate(itertools.islice(_checked(path, data, separator), skipped, None), skipped)
-        whole = [_fitted(path, number + 1, row, names) for number, row in rows]
-        cells = pd.DataFrame(whole, columns=range(len(names)), dtype=TEXT)
-    cells = cells.set_axis(pd.RangeIndex(skipped + 1, skipped + 1 + len(cells)))
-    return Grid(names, cells, "." if separator == "," else None)
+        whole = (_fitted(path, number + 1, row, names) for number, row in rows)
+        columns = [pa.array(cells, TEXT) for cells in zip(*whole, strict=True)]
+    return Grid(names, columns, skipped + 1, "." if separator == "," else None)
 
 
-def _regular(data: bytes, separator: str, skipped: int, width: int) -> pd.DataFrame | None:
+def _regular(data: bytes, separator: str, skipped: int, width: int) -> Any:
     """Read quickly, if all rows are equally long and quoted in the standard way."""
     if b'"' in data and (data.count(b'"') % 2 or f'{separator} "'.encode() in data):
         return None
     names = list(map(str, range(width)))
     try:
-        table = pyarrow.csv.read_csv(
+        return pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(skip_rows=skipped, column_names=names, block_size=2**24),
             pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT)),
         )
     except pa.ArrowInvalid:
         return None
-    frame: pd.DataFrame = table.to_pandas(types_mapper=lambda _: TEXT)
-    return frame
 
 
 def _checked(path: Path, data: bytes, separator: str) -> Iterator[list[str]]:
@@ -186,10 +190,11 @@ def read_workbook(path: Path, sheet: str | None, header_row: int | None) -> Grid
             filled = [found for found in sheets if found.end]
     except (calamine.CalamineError, zipfile.BadZipFile, OSError) as error:
         raise gw.DataError(f"Cannot read the workbook {path}: {error}") from error
+    filled = [found for found in filled if found.width > 1] or filled  # The rest are notes.
     if len(filled) > 1:
         choices = gw.listing(repr(found.name) for found in filled)
         raise gw.DataError(f"{path} has the sheets {choices}. Choose one with --sheet.")
-    rows: list[Any] = []
+    rows: Any = []
     if filled and (end := filled[0].end):
         require_size(path, end[0] + 1, end[1] + 1)
         rows = filled[0].to_python(skip_empty_area=False, preserve_errors=True)
@@ -198,9 +203,7 @@ def read_workbook(path: Path, sheet: str | None, header_row: int | None) -> Grid
                 row[left : left + 1] = rows[top][left : left + 1]
     head = [list(map(_written, row)) for row in rows[:_HEAD]]
     names, skipped = _header(path, head, header_row)
-    columns = dict(enumerate(map(_column, zip(*rows[skipped:], strict=True))))
-    cells = pd.DataFrame(columns).set_axis(pd.RangeIndex(skipped + 1, len(rows) + 1))
-    return Grid(names, cells, ".")
+    return Grid(names, list(map(_column, zip(*rows[skipped:], strict=True))), skipped + 1, ".")
 
 
 def _sheet_names(book: calamine.CalamineWorkbook, wanted: str | None) -> list[str]:
@@ -212,10 +215,10 @@ def _sheet_names(book: calamine.CalamineWorkbook, wanted: str | None) -> list[st
     raise gw.DataError(gw.unknown("sheet", wanted, book.sheet_names))
 
 
-def _column(values: Sequence[Any]) -> "pd.Series[Any]":
+def _column(values: Sequence[Any]) -> Any:
     if all(type(value) in (float, int) or value == "" for value in values):
-        return pd.Series([None if value == "" else value for value in values], dtype=float)
-    return pd.Series(list(map(_written, values)), dtype=TEXT)
+        return pa.array([None if value == "" else float(value) for value in values], pa.float64())
+    return pa.array(map(_written, values), TEXT)
 
 
 def _written(value: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
@@ -36,7 +36,7 @@ def read_image(source: Path | BinaryIO, name: str, most_pixels: int = MOST_PIXEL
         raise
     except Image.DecompressionBombError as error:
         raise gw.DataError(too_large) from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise gw.DataError(f"{name} is not an image in {gw.listing(_FORMATS)} format.") from error
     except _DAMAGED as error:
         raise gw.DataError(f"Cannot read the image {name}: {error}") from error

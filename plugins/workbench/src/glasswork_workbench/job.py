@@ -52,18 +52,22 @@ class Fetcher:
         folder = "/" in name.replace("\\", "/") and (self.models.folder / name).is_dir()
         return folder or name.lower().removesuffix(".gz").endswith(data.SUFFIXES)
 
-    def rows(self, name: str) -> gw.Data | None:
+    def rows(self, name: str, *, inputs: bool) -> gw.Data | None:
         """Read a data file like the main one."""
         path = self.models.path(name)
-        self.postponed += self.use is None
-        return self.use and data.read(path, self.roles, self.use)
+        if self.use is None:
+            self.postponed += 1
+            return None
+        return data.read(path, self.roles, attrs.evolve(self.use, side="rows" if inputs else "any"))
 
     def model(self, spec: Any, *, trained: bool) -> gw.Model | None:
         """Load a model."""
         named = settings.build(Named, spec if isinstance(spec, Mapping) else {"name": spec}, self)
         self.models.check(named.name, named)
-        self.postponed += self.use is None
-        return self.use and _model(self.models, named.name, named, self.roles, trained=trained)
+        if self.use is None:
+            self.postponed += 1
+            return None
+        return _model(self.models, named.name, named, self.roles, trained=trained)
 
 
 def _model(models: Models, name: str, source: Source, roles: Roles, *, trained: bool) -> gw.Model:
@@ -100,13 +104,14 @@ class Job:
     steps: Mapping[str, Step]
     typed: bool = False
 
-    def check(self) -> None:
-        """Refuse every mistake that shows without reading data or loading a model."""
-        self._methods(Fetcher(self.models, typed=self.typed))
+    def check(self) -> bool:
+        """Refuse every mistake that shows without loading. Tell whether settings name files."""
+        self._methods(fetcher := Fetcher(self.models, typed=self.typed))
         if self.model is not None:
             self.models.check(self.model, self.source)
         for name in self.files.values():
             self.models.path(name)
+        return fetcher.postponed > 0
 
     def _methods(self, fetcher: Fetcher) -> dict[str, Any]:
         methods = {}
@@ -121,12 +126,13 @@ class Job:
 
     def load(self) -> Loaded:
         """Check everything, and then load it."""
-        self.check()
+        # A corpus or a set of examples may have labels that the explained rows lack.
+        optional = ("y", "concepts") if self.check() and "fit" not in self.files else ()
         model = None
         if self.model is not None:
             model = _model(self.models, self.model, self.source, self.roles, trained=True)
         read: dict[str, gw.Data] = {}
-        use = Use(model=model)
+        use = Use(model=model, optional=optional)
         for part in (part for part in ("fit", "validation", "explain") if part in self.files):
             classes = self._classes(part)
             use = attrs.evolve(
@@ -141,8 +147,8 @@ class Job:
                 _require_answers(model, frame, path)
         if model is not None and is_bare(model) and "fit" in read and use.like is not None:
             model = model.replace(columns=gw.Columns.of(use.like))  # An edit keeps the names.
-        side = Use(model=model, like=use.like, side="any")
-        fetcher = Fetcher(self.models, self.roles, side, self.typed)
+        main = Use(model=model, like=use.like)
+        fetcher = Fetcher(self.models, self.roles, main, self.typed)
         if "fit" in read:
             read.setdefault("explain", read["fit"])
         return Loaded(model, read, self._methods(fetcher))

@@ -219,11 +219,11 @@ def _transformer(name: str, *, complete: bool) -> Any:
     try:
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
         saved = (config.architectures or [""])[0]
-        cls = (
-            getattr(library, saved, None) if not re.search("MaskedLM|PreTraining", saved) else None
-        )
-        cls = cls if isinstance(cls, type) and issubclass(cls, library.PreTrainedModel) else None
-        module, info = (cls or library.AutoModel).from_pretrained(
+        cls: Any = getattr(library, saved, None)
+        # A backbone's masked-word head is of no use here.
+        if not hasattr(cls, "base_model_prefix") or re.search("MaskedLM|PreTraining", saved):
+            cls = library.AutoModel
+        module, info = cls.from_pretrained(
             name, trust_remote_code=False, output_loading_info=True, dtype=torch.float32
         )
     except Exception as error:

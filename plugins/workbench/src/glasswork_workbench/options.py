@@ -58,12 +58,12 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(name, metavar=name.upper(), help=text)
         self.usage = f"%(prog)s {' '.join(helps).upper()} [options]"
 
-    def add_fields(self, cls: type, group: Any) -> None:
-        """Add an option for each field. One whose name is taken becomes `--setting-NAME`."""
+    def add_fields(self, cls: type, group: Any, prefix: str = "setting") -> None:
+        """Add an option for each field. One whose name is taken gets the `prefix`."""
         hints = self._classes[cls] = settings.hints_of(cls)
         for field in (field for field in attrs.fields(cls) if field.init):
             name = field.alias
-            option = flag(name if flag(name) not in self.flags else f"setting_{name}")
+            option = flag(name if flag(name) not in self.flags else f"{prefix}_{name}")
             options = [pair for pair in settings.alternatives(hints[name]) if pair[0] != "none"]
             style: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
             if [shape for shape, _ in options] != ["bool"]:
@@ -88,8 +88,8 @@ class Parser(argparse.ArgumentParser):
         return self.parse_intermixed_args(spelt)
 
     def given(self, parsed: argparse.Namespace, cls: type) -> dict[str, Any]:
-        """Collect what was typed for a class's fields. A list's option may be repeated."""
-        found = {}
+        """Collect what was typed for a class's fields. Repeated lists and mappings are joined."""
+        found: dict[str, Any] = {}
         for name, hint in self._classes[cls].items():
             texts = getattr(parsed, f"{id(cls)}.{name}")
             if not isinstance(texts, list):
@@ -99,6 +99,8 @@ class Parser(argparse.ArgumentParser):
             found[name] = values[-1]
             if len(values) > 1 and "list" in dict(settings.alternatives(hint)):
                 found[name] = [item for value in values for item in _items(value)]
+            if len(values) > 1 and all(maps := [settings.pairs(value) for value in values]):
+                found[name] = {key: part for pairs in maps for key, part in pairs.items()}
         return found
 
 

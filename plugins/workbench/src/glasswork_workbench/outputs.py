@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import attrs
+import numpy as np
 import pandas as pd
 
 import glasswork as gw
@@ -62,30 +63,31 @@ class Outputs:
     def write(
         self, results: gw.Results, value: Any = None, export: Callable[[], Any] | None = None
     ) -> None:
-        """Write all the files or none.
+        """Write the files together. Weights or a table that cannot be made are left out, and raise.
 
         Args:
             results: What was made.
             value: What to save, if not `results` as a whole.
-            export: Gives the weights. If it refuses, the other files are written before it raises.
+            export: Gives the weights, or raises if weights alone would not do.
         """
         writers: dict[Path, Callable[[Path], object]] = {}
         if self.saved is not None:
             writers[self.saved] = functools.partial(gw.save, results if value is None else value)
         if self.report is not None:
             writers[self.report] = results.report
-        if self.table is not None:
-            writers[self.table] = functools.partial(_write_table, explanations(results), self.table)
         refusal = None
-        if self.weights is not None and export is not None:
-            try:
+        try:
+            if self.weights is not None and export is not None:
                 writers[self.weights] = functools.partial(weights.write, export(), self.weights)
-            except gw.ModelError as error:
-                refusal = error
-        write_all(writers)
-        for result in explanations(results).values():
-            _summarise(result)
-        say(f"Wrote {gw.listing(writers)}.")
+            if self.table is not None:
+                writers[self.table] = _table_writer(explanations(results), self.table)
+        except gw.GlassworkError as error:  # That must not cost the result of a long run.
+            refusal = error
+        if writers:
+            write_all(writers)
+            for result in explanations(results).values():
+                _summarise(result)
+            say(f"Wrote {gw.listing(writers)}.")
         if refusal is not None:
             raise refusal
 
@@ -103,33 +105,38 @@ def explanations(results: Mapping[str, Any]) -> dict[str, gw.Explanation]:
 
 
 def _summarise(result: gw.Explanation) -> None:
-    """Print the sentences of a result's report that stand by themselves."""
+    """Print the sentences of a result's report, and the corners of its tables."""
     with contextlib.suppress(Exception):  # The report says why a result cannot be shown.
         for part in result.sections():
-            if isinstance(part, str) and not part.endswith(":"):
+            if isinstance(part, pd.DataFrame) and len(part):
+                short = "{:.4g}".format
+                say(part.to_string(max_rows=8, max_cols=8, max_colwidth=40, float_format=short))
+            elif isinstance(part, str):
                 say(part)
 
 
-def _write_table(results: Mapping[str, gw.Explanation], path: Path, draft: Path) -> None:
-    """Write a workbook with a sheet for each result, or the last result as Parquet."""
-    frames = {name: _flat(result.to_frame()) for name, result in results.items()}
+def _table_writer(results: Mapping[str, gw.Explanation], path: Path) -> Callable[[Path], object]:
+    """Give what writes a workbook with a sheet for each result, or the last result as Parquet."""
+    parquet = path.suffix.lower() == ".parquet"
+    frames = {name: _flat(results[name].to_frame()) for name in list(results)[-1 * parquet :]}
     if not frames:
-        raise gw.FileError(f"Cannot write {path}: there is no result with a table.")
-    try:
-        if path.suffix.lower() == ".parquet":
-            frames.popitem()[1].to_parquet(draft)
-            return
-        with (
-            draft.open("wb") as file,
-            pd.ExcelWriter(file, "xlsxwriter") as book,
-        ):
-            for number, (name, frame) in enumerate(frames.items(), 1):
-                title = "".join(c if c.isalnum() else "_" for c in name)
-                sheet = book.book.add_worksheet(f"{number} {title}"[:31])
-                sheet.add_write_handler(str, _as_text)
-                frame.to_excel(book, sheet_name=sheet.name, index=False)
-    except (ValueError, TypeError) as error:
-        raise gw.FileError(f"Cannot write {path}: {error}") from error
+        raise gw.FileError(f"{path} was not written: there is no result with a table.")
+    if parquet:
+        return frames.popitem()[1].to_parquet
+    for name, frame in frames.items():
+        if len(frame) >= 2**20 or frame.shape[1] > 2**14:
+            raise gw.FileError(f"{path} was not written: {name} is too large. Ask for .parquet.")
+    return functools.partial(_write_workbook, frames)
+
+
+def _write_workbook(frames: Mapping[str, pd.DataFrame], draft: Path) -> None:
+    with draft.open("wb") as file, pd.ExcelWriter(file, "xlsxwriter") as writer:
+        book: Any = writer.book
+        for number, (name, frame) in enumerate(frames.items(), 1):
+            title = "".join(letter if letter.isalnum() else "_" for letter in name)
+            sheet = book.add_worksheet(f"{number} {title}"[:31])
+            sheet.add_write_handler(str, _as_text)
+            frame.to_excel(writer, sheet_name=sheet.name, index=False)
 
 
 def _as_text(sheet: Any, row: int, column: int, text: str, *style: Any) -> Any:
@@ -138,9 +145,13 @@ def _as_text(sheet: Any, row: int, column: int, text: str, *style: Any) -> Any:
 
 
 def _flat(frame: pd.DataFrame) -> pd.DataFrame:
+    """Give a frame with no index, plain names, and text in any column of mixed types."""
     plain = isinstance(frame.index, pd.RangeIndex) and frame.index.name is None
-    frame = frame.reset_index(drop=plain, allow_duplicates=True)
-    names = (
-        " ".join(map(str, n)).strip() if isinstance(n, tuple) else str(n) for n in frame.columns
-    )
+    frame = frame.reset_index(drop=plain, allow_duplicates=True).infer_objects()
+    names: dict[str, None] = {}
+    for position, (name, dtype) in enumerate(frame.dtypes.items()):
+        text = " ".join(map(str, name)).strip() if isinstance(name, tuple) else str(name)
+        names[f"{text} {position + 1}" if text in names else text] = None
+        if dtype == np.dtype(object):
+            frame.isetitem(position, frame.iloc[:, position].astype("string").array)
     return frame.set_axis(list(names), axis=1)

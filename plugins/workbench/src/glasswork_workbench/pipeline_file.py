@@ -56,7 +56,7 @@ def _job(document: dict[str, Any], models: Models) -> Job:
             raise gw.SettingsError(f"Step {name!r}: {error}") from error
     return Job(
         models=models,
-        model=named and named.name,
+        model=named.name if named else None,
         source=named or Source(),
         roles=settings.build(Roles, data, fetcher),
         files=files,

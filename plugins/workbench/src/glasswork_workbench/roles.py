@@ -11,7 +11,7 @@ import pandas as pd
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_workbench.cells import key
+from glasswork_workbench.cells import key, prose
 from glasswork_workbench.settings import Column
 from glasswork_workbench.tables import Format, Table
 from glasswork_workbench.terminal import flag, say
@@ -70,6 +70,7 @@ class Use:
     Attributes:
         model: The model that gets the rows, if there is one yet.
         needs: The labels that must be there.
+        optional: Other labels that may be absent, although their columns were named.
         like: The inputs of the file that was read first, for the files that go with it.
         whole: Whether a method sees the table itself, and so also columns that are not inputs.
         side: For a further file, where a role's column may be absent: "rows" like the first
@@ -78,9 +79,14 @@ class Use:
 
     model: gw.Model | None = None
     needs: Collection[str] = ()
+    optional: Collection[str] = ()
     like: pd.DataFrame | None = None
     whole: bool = False
     side: Literal["rows", "any"] | None = None
+
+    def requires(self, role: str) -> bool:
+        """Tell whether the columns that were named for a role must be in the file."""
+        return role in self.needs or (self.side is None and role not in self.optional)
 
 
 def from_table(
@@ -88,7 +94,7 @@ def from_table(
 ) -> gw.Data:
     """Give each column its role."""
     chosen = {
-        role: table.select(roles.named(role), required=use.side is None or role in use.needs)
+        role: table.select(roles.named(role), required=use.requires(role))
         or ([table.find(role)] if role in use.needs and table.has(role) else [])
         for role in (*LABELS, "since", "text", "images", "drop")
     }
@@ -106,16 +112,17 @@ def from_table(
         x = table.written(raw[0]).tolist()
         if "" in x:
             table.refuse(raw[0], x.index(""), "but every row needs an input.")
-        x = (
-            images([table.path.parent / cell.replace("\\", "/") for cell in x])
-            if chosen["images"]
-            else x
-        )
+        if chosen["images"]:
+            chosen["ids"] = chosen["ids"] or raw
+            x = images([table.path.parent / cell.replace("\\", "/") for cell in x])
+        else:
+            x = list(map(prose, x))
     else:
         x = _inputs(table, roles, use, chosen, free)
     labels = {role: _label(table, roles, role, chosen) for role in LABELS if chosen[role]}
     if use.side is None:
-        inputs = gw.listing(raw or x.columns, 12)
+        known = use.model and use.model.columns
+        inputs = gw.listing(raw or (known.names if known else x.columns), 60)
         others = "".join(f"; {role}: {gw.listing(chosen[role])}" for role in labels)
         say(f"Read {len(table):,} rows from {table.path}. Inputs: {inputs}{others}.")
     return gw.Data(x, **labels)
@@ -141,8 +148,11 @@ def _inputs(
         raise gw.DataError(
             "This model reads texts or images: name a column with --text or --images."
         )
-    if known and roles.x and [*map(key, table.select(roles.x))] != [*map(key, fixed)]:
-        raise gw.SettingsError(f"The model has its own inputs, {gw.listing(fixed)}. Leave out --x.")
+    wanted, dropped = [*map(key, table.select(roles.x))], set(map(key, chosen["drop"]))
+    if known and (wanted not in ([], needed := [*map(key, fixed)]) or dropped.intersection(needed)):
+        raise gw.SettingsError(
+            f"--x and --drop cannot change the model's inputs, {gw.listing(fixed)}."
+        )
     names = list(fixed) or [n for n in table.select(roles.x) if n not in chosen["drop"]]
     own = set(map(table.find, names))
     for role in ("y", "event"):
@@ -162,9 +172,8 @@ def _inputs(
 
 
 def _levels(frame: pd.DataFrame) -> dict[str, tuple[Any, ...]]:
-    return gw.Columns.of(
-        frame.select_dtypes(exclude=["datetime", "datetimetz", "timedelta"])
-    ).levels
+    undated = frame.select_dtypes(exclude=["datetime", "datetimetz", "timedelta"])
+    return gw.Columns.of(undated).levels
 
 
 def _without_ids(
@@ -200,7 +209,9 @@ def _label(table: Table, roles: Roles, role: str, chosen: dict[str, list[str]]) 
         end, start = (table.column(name) for name in (names[0], chosen["since"][0]))
         if {end.dtype.kind, start.dtype.kind} != {"M"}:
             raise gw.DataError(f"With --since, {end.name!r} and {start.name!r} must hold dates.")
-        return ((end - start) / pd.Timedelta(days=1)).rename(end.name)
+        return pd.Series(
+            (end.to_numpy() - start.to_numpy()) / np.timedelta64(1, "D"), name=end.name
+        )
     frame = pd.DataFrame({name: table.column(name) for name in names})
     return frame if role == "concepts" or len(names) > 1 else frame[names[0]]
 

@@ -39,7 +39,7 @@ Shape = Literal[
 
 _ORDER = typing.get_args(Shape)
 _TRUTH = {"true": True, "false": False}
-_PAIR = re.compile(r"\w[^=<>]*=")
+_PAIR = re.compile(r"\w[^=<>,]*=")
 _WORDS = {
     "none": "none",
     "bool": "true or false",
@@ -54,6 +54,7 @@ _WORDS = {
     "any": "a number, text or list",
 }
 _NUMBER = re.compile(r" *[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)? *", re.ASCII)
+_BASES = {"explain": gw.Explainer, "edit": gw.Editor, "fit": gw.Family}
 _DEEPEST = 8
 
 
@@ -71,8 +72,8 @@ class Loader(Protocol):
     def is_data(self, name: str) -> bool:
         """Tell whether a name is meant as a data file."""
 
-    def rows(self, name: str) -> gw.Data | None:
-        """Read a data file."""
+    def rows(self, name: str, *, inputs: bool) -> gw.Data | None:
+        """Read a data file. Unless it must hold the model's `inputs`, it may be any table."""
 
     def model(self, spec: Any, *, trained: bool) -> gw.Model | None:
         """Load a model from its name, or from a mapping with `name` and its options."""
@@ -240,22 +241,24 @@ def _fetched(
     value: Any, shape: Shape, hint: Any, shapes: set[Shape], loader: Loader, depth: int
 ) -> Any:
     if shape == "method" and isinstance(value, str | Mapping):
-        bases = {"explain": gw.Explainer, "edit": gw.Editor, "fit": gw.Family}
-        return method(
-            next((v for v, b in bases.items() if issubclass(hint, b)), None), value, loader, depth
-        )
-    alone = shapes <= {shape, "none"}
-    if shape == "rows" and isinstance(value, str) and (alone or loader.is_data(value)):
-        return loader.rows(value)
-    pairs = isinstance(value, str) and "=" in value and "mapping" in shapes
-    if (
-        shape == "model"
-        and not pairs
-        and (isinstance(value, str) or (isinstance(value, Mapping) and "name" in value))
-    ):
-        model = loader.model(value, trained=issubclass(hint, gw.Model))
-        return model if model is None or issubclass(hint, gw.Model) else model.module
+        verbs = (verb for verb, base in _BASES.items() if issubclass(hint, base))
+        return method(next(verbs, None), value, loader, depth)
+    single = isinstance(value, str) and not ("mapping" in shapes and pairs(value))
+    if shape == "rows" and single and ("str" not in shapes or loader.is_data(value)):
+        return loader.rows(value, inputs=True)
+    if shape == "model" and (single or (isinstance(value, Mapping) and "name" in value)):
+        whole = issubclass(hint, gw.Model)
+        model = loader.model(value, trained=whole)
+        return model if model is None or whole else model.module
     raise _MisfitError
+
+
+def pairs(value: Any) -> Mapping[str, Any]:
+    """Give a mapping, or that of a text such as `a=1,b=2,3`. Anything else gives an empty one."""
+    if isinstance(value, str) and _PAIR.match(value):
+        parts = (part.partition("=") for part in re.split(f", *(?={_PAIR.pattern})", value))
+        return {key.strip(): part.strip() for key, _, part in parts}
+    return value if isinstance(value, Mapping) else {}
 
 
 def _container(
@@ -265,28 +268,20 @@ def _container(
         return convert(part, own, name, loader, depth)
 
     arguments = [argument for argument in typing.get_args(hint) if argument is not Ellipsis]
-    if isinstance(value, str):
-        if shape == "any" and (found := _anything(value, loader)) is not attrs.NOTHING:
-            return found
-        parts = [part.strip() for part in value.split(",")]
-        if shape != "list" and all(map(_PAIR.match, parts)):
-            value = {
-                key.strip(): part.strip() for key, _, part in (p.partition("=") for p in parts)
-            }
-        elif shape == "list" and (len(parts) > 1 or "str" not in shapes):
-            value = parts
-    if isinstance(value, Mapping) and shape != "list":
+    if shape != "list" and (pairs(value) or value == {}):
         keys, values = arguments if len(arguments) == 2 else (str, Any)
-        return {item(key, keys): item(part, values) for key, part in value.items()}
-    if shape == "list" and isinstance(value, int | float | Mapping):
-        value = [value]
-    if isinstance(value, list) and shape != "mapping":
-        hints = arguments if len(arguments) == len(value) else [(*arguments, Any)[0]] * len(value)
-        items = [item(part, own) for part, own in zip(value, hints, strict=True)]
-        return items if shape == "any" or typing.get_origin(hint) is list else tuple(items)
+        return {item(key, keys): item(part, values) for key, part in pairs(value).items()}
     if shape == "any" and isinstance(value, str | int | float):
-        return value
-    raise _MisfitError
+        return _anything(value, loader) if isinstance(value, str) else value
+    if shape == "list" and not isinstance(value, list):
+        value = [part.strip() for part in value.split(",")] if isinstance(value, str) else [value]
+        if len(value) == 1 and "str" in shapes:
+            raise _MisfitError
+    if shape == "mapping" or not isinstance(value, list):
+        raise _MisfitError
+    hints = arguments if len(arguments) == len(value) else [(*arguments, Any)[0]] * len(value)
+    items = [item(part, own) for part, own in zip(value, hints, strict=True)]
+    return items if shape == "any" or typing.get_origin(hint) is list else tuple(items)
 
 
 def _anything(text: str, loader: Loader) -> Any:
@@ -296,6 +291,6 @@ def _anything(text: str, loader: Loader) -> Any:
     if not loader.typed and all(map(_NUMBER.fullmatch, parts := text.split(","))):
         found = [int(part) if part.strip(" +-").isdigit() else float(part) for part in parts]
         return tuple(found) if len(found) > 1 else found[0]
-    if "=" not in text and loader.is_data(text):
-        return getattr(loader.rows(text), "x", None)
-    return loader.model(text, trained=True) if text.lower().endswith(".glass") else attrs.NOTHING
+    if loader.is_data(text):
+        return getattr(loader.rows(text, inputs=False), "x", None)
+    return loader.model(text, trained=True) if text.lower().endswith(".glass") else text

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 import glasswork as gw
 from glasswork_workbench import columns, grids
@@ -24,6 +25,7 @@ WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 Kind = Literal["any", "number", "unused"]
 
+_DATE = re.compile(r"(?<![a-z])date(?![a-z])|datum")
 _TOTAL = re.compile(r"(grand )?totals?|sum|summe|gesamt|somme|mean|average|median")
 
 
@@ -63,20 +65,43 @@ def _read_parquet(path: Path) -> grids.Grid:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             grids.require_size(path, file.metadata.num_rows, file.metadata.num_columns)
-            frame = file.read().to_pandas()
-    except (pa.ArrowException, OSError) as error:
+            table = file.read()
+        found = {
+            tidy(name).replace("__index_level_0__", "Unnamed: 0"): _plain(column)
+            for name, column in zip(table.column_names, table.columns, strict=True)
+            if not (name.startswith("__index_level") and pa.types.is_integer(column.type))
+        }
+    except (pa.ArrowException, OSError, ValueError) as error:
         raise gw.DataError(f"Cannot read the Parquet file {path}: {error}") from error
-    labelled = any(frame.index.names) or frame.index.dtype.kind not in "iu"
-    frame = frame.reset_index(drop=not labelled, allow_duplicates=True)
-    for position, dtype in enumerate(frame.dtypes):
-        if dtype.kind == "O" and not isinstance(dtype, pd.CategoricalDtype):
-            frame.isetitem(position, frame.iloc[:, position].astype(grids.TEXT).fillna(""))
-    names = [tidy(str(name)) for name in frame.columns]
-    return grids.Grid(names, frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), ".")
+    return grids.Grid(list(found), list(found.values()), 1, ".")
 
 
-def _blank(cells: "pd.Series[Any]") -> Any:
-    return (cells.str.strip() == "" if cells.dtype == grids.TEXT else cells.isna()).to_numpy(bool)
+def _plain(column: Any) -> Any:
+    """Give a Parquet column in a type that pandas reads as numbers or dates, or else as text."""
+    kind = column.type
+    if pa.types.is_decimal(kind) or (pa.types.is_boolean(kind) and column.null_count):
+        return column.cast(pa.float64())
+    if pa.types.is_date(kind):
+        return column.cast(pa.timestamp("us"))
+    text = pa.types.is_string(kind) or kind == grids.TEXT or pa.types.is_time(kind)
+    return column.cast(grids.TEXT).fill_null("") if text else column
+
+
+def _blank(cells: Any) -> Any:
+    if cells.type == grids.TEXT:
+        return np.asarray(pc.binary_length(pc.utf8_trim_whitespace(cells))) == 0
+    return np.asarray(cells.is_null(nan_is_null=True))
+
+
+def _data_rows(columns: list[Any]) -> Any:
+    """List the rows that hold something, other than a first row of dashes for units."""
+    empty = rows = np.arange(len(columns[0]) if columns else 0)
+    for cells in columns:
+        if not len(empty := empty[_blank(cells.take(empty))]):
+            break
+    rows = np.delete(rows, empty)
+    dashes = len(rows) and all(cells[rows[0]].as_py() in ("", "-", None) for cells in columns)
+    return rows[1:] if dashes else rows
 
 
 class Table:
@@ -88,21 +113,16 @@ class Table:
 
     def __init__(self, path: Path, grid: grids.Grid, form: Format) -> None:
         self.path, self.form, self._usual_mark = path, form, grid.mark
-        cells, empty = grid.cells, np.arange(len(grid.cells))
-        for _, column in cells.items():
-            if not len(empty := empty[_blank(column.iloc[empty])]):
-                break
-        cells = cells.drop(index=cells.index[empty]) if len(empty) else cells
-        if not len(cells):
+        if not len(rows := _data_rows(grid.columns)):
             raise gw.DataError(f"{path} has no rows of data.")
-        self.rows = cells.index
-        self._cells: dict[str, pd.Series[Any]] = {}
+        self.rows = rows + grid.first
+        self._cells: dict[str, Any] = {}
         self._keys: dict[str, list[str]] = {}
-        for position, (name, (_, column)) in enumerate(zip(grid.names, cells.items(), strict=True)):
-            if name or not _blank(column).all():
+        for position, (name, cells) in enumerate(zip(grid.names, grid.columns, strict=True)):
+            if name or not _blank(cells).all():
                 name = name or f"column {position + 1}"
                 self._keys.setdefault(key(name), []).append(name)
-                self._cells[name] = column.reset_index(drop=True).rename(name)
+                self._cells[name] = cells if len(rows) == len(cells) else cells.take(rows)
         self.names = list(self._cells)
         self._exact = self.select(form.categorical, required=False)
         self._require_no_total()
@@ -116,9 +136,8 @@ class Table:
 
     def find(self, name: str) -> str:
         """Give the file's spelling of a column's name."""
-        if not self.has(name):
+        if (alike := self._keys.get(key(name))) is None:
             raise gw.DataError(f"{self.path}: {gw.unknown('column', name, self.names)}")
-        alike = self._keys[key(name)]
         if len(found := [own for own in alike if own == name] or alike) > 1:
             raise gw.DataError(f"{self.path} has several columns called {name!r}. Rename them.")
         return found[0]
@@ -127,29 +146,31 @@ class Table:
         """Give the columns with these names, in which `*` stands for any text."""
         found: list[str] = []
         for pattern in patterns:
+            if self.has(pattern):
+                found.append(self.find(pattern))
+                continue
             glob = key(pattern).replace("[", "[[]")
             matches = [name for name in self.names if fnmatch.fnmatchcase(key(name), glob)]
-            if matches and not self.has(pattern):
-                found += matches
-            elif required or matches:
-                found.append(self.find(pattern))
+            found += [self.find(pattern)] if required and not matches else matches
         return list(dict.fromkeys(found))
 
     def written(self, name: str) -> "pd.Series[Any]":
         """Give a column as it is written, without padding."""
-        cells = self._cells[self.find(name)]
-        if cells.dtype.kind == "f":
-            cells = cells.astype(grids.TEXT).str.removesuffix(".0")
-        return cells.astype(grids.TEXT).fillna("").str.strip()
+        try:
+            cells = self._cells[self.find(name)].cast(grids.TEXT).fill_null("")
+        except pa.ArrowException as error:
+            raise gw.DataError(f"{self.path}: {name!r} holds lists or bytes. Drop it.") from error
+        return pd.Series(pc.utf8_trim_whitespace(cells), dtype=pd.StringDtype("pyarrow"))
 
     def labels(self, name: str, known: Sequence[Any] = ()) -> "pd.Series[Any]":
-        """Give a column as labels, each in its `known` spelling or else its commonest."""
+        """Give a column as labels, each in its `known` spelling or else its commonest plain one."""
         exact = (name := self.find(name)) in self._exact
         codes, distinct = pd.factorize(self.written(name))
         texts = [tidy(text) for text in distinct.tolist()]
         keys, own = list(map(key, texts)), {str(level): level for level in known}
-        commonest_first = np.argsort(-np.bincount(codes), kind="stable")
-        spellings = {keys[i]: texts[i] for i in commonest_first[::-1]}
+        counts = np.bincount(codes).tolist()
+        ranks = ((t.casefold() == k, n, t) for t, k, n in zip(texts, keys, counts, strict=True))
+        spellings = {cell: rank[-1] for rank, cell in sorted(zip(ranks, keys, strict=True))}
         spellings |= {key(text): level for text, level in own.items()}
         labels = [
             own.get(text, None if cell in MISSING else text if exact else spellings[cell])
@@ -168,13 +189,17 @@ class Table:
         cells = self._cells[name := self.find(name)]
         if name in self._exact and kind != "number":
             return self.labels(name)
-        if cells.dtype.kind in "biufmM" or (cells.dtype != grids.TEXT and kind != "number"):
-            return _narrowed(cells) if cells.dtype == float else cells
-        cells, required = self.written(name), kind == "number"
-        mark = self._marks.choose(self._own_marks.get(name, set()), assume=True)
-        if (plain := columns.plain_numbers(cells, mark, required=required)) is not None:
-            return _narrowed(pd.Series(plain, name=name))
-        codes, distinct = pd.factorize(cells)
+        if pa.types.is_floating(cells.type):
+            return _typed(np.asarray(cells), name)
+        required, typed = kind == "number", pa.types.is_primitive(cells.type)
+        if typed or (pa.types.is_dictionary(cells.type) and not required):
+            own: pd.Series[Any] = cells.to_pandas()
+            return own.rename(name)
+        if cells.type == grids.TEXT:
+            mark = self._marks.choose(self._own_marks.get(name, set()), assume=True)
+            if (plain := columns.plain_numbers(cells, mark, required=required)) is not None:
+                return _typed(plain, name)
+        codes, distinct = pd.factorize(self.written(name))
         keys = pd.Series([key(text) for text in distinct.tolist()], dtype=object)
         filled = keys[~keys.isin(NO_NUMBER)]
         if filled.empty and not required:
@@ -190,8 +215,8 @@ class Table:
             self.refuse(name, int(np.argmax(codes == error.code)), error.why)
         if values is None:
             return self.labels(name)
-        values = values.reindex(codes).reset_index(drop=True).rename(name)
-        return _narrowed(values) if values.dtype == float else values
+        spread = values.reindex(codes).to_numpy()
+        return _typed(spread, name) if spread.dtype == float else pd.Series(spread, name=name)
 
     def refuse(self, name: str, position: int, why: str) -> NoReturn:
         """Raise an error that names a cell."""
@@ -200,17 +225,16 @@ class Table:
         raise gw.DataError(f"{self.path}, row {row}: {name!r} holds {text!r:.60}, {why}")
 
     def _require_no_total(self) -> None:
-        filled = (name for name, cells in self._cells.items() if not _blank(cells.iloc[-1:])[0])
-        cells = self._cells[name := next(filled)]
-        last = cells.iloc[-1]
-        summing = _TOTAL.fullmatch(key(str(last)).rstrip(":")) and name not in self._exact
-        if summing and (cells == last).sum() == 1:
+        name = next(name for name, cells in self._cells.items() if not _blank(cells[-1:])[0])
+        last = str(self._cells[name][-1].as_py()).strip()
+        summing = _TOTAL.fullmatch(key(last).rstrip(":")) and name not in self._exact
+        if summing and (self.written(name) == last).sum() == 1:
             self.refuse(name, -1, "so it seems to sum up the other rows. Remove it.")
 
     @functools.cached_property
     def _own_marks(self) -> dict[str, set[str]]:
         first = itertools.islice(self._cells.items(), columns.SAMPLE)
-        return {name: columns.marks_of(cells) for name, cells in first if cells.dtype == grids.TEXT}
+        return {name: columns.marks_of(cells) for name, cells in first if cells.type == grids.TEXT}
 
     @functools.cached_property
     def _marks(self) -> columns.Marks:
@@ -218,8 +242,10 @@ class Table:
         return columns.Marks(given, set().union(*self._own_marks.values()), self._usual_mark)
 
 
-def _narrowed(numbers: "pd.Series[Any]") -> "pd.Series[Any]":
-    """Give whole numbers as integers, whether they were written as 12 or 12.0."""
-    values = numbers.to_numpy()
-    whole = (values == values.round()).all() and np.abs(values).max() < 2**53
-    return numbers.astype("int64") if whole else numbers
+def _typed(numbers: Any, name: str) -> "pd.Series[Any]":
+    """Give integers for 12 and 12.0 alike, and dates for a spreadsheet's day numbers."""
+    if _DATE.search(key(name)) and 10_000 < np.fmin.reduce(numbers) <= np.nanmax(numbers) < 80_000:
+        days = pd.to_datetime(numbers, unit="D", origin="1899-12-30")
+        return pd.Series(days.round("s"), name=name)
+    whole = (numbers == numbers.round()).all() and np.abs(numbers).max() < 2**53
+    return pd.Series(numbers.astype(np.int64) if whole else numbers, name=name, copy=False)

@@ -17,6 +17,11 @@ COMMANDS = {
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CALL = re.compile(r"gw\.(?:Data|wrap|load)\([^()]*?(\w+)=(?:[^()]|\([^()]*\))*\)")
 _KEYWORD = re.compile(r"(?<![\w'\"-])(\w+)=(?=[\s.,;]|$)")
+_PHRASES = {
+    "to gw.wrap, as": "as",
+    "Build one and pass it:": "Name the model that it was made from with",
+    "Wrap the module as before and pass it:": "Give the same --preprocess, and",
+}
 _ADVICE = {
     "event must be": "Say which value is the event with --event-value.",
     "holds texts or images": "For plain numbers from images, give --pixels.",
@@ -42,5 +47,6 @@ def reworded(message: str, options: Collection[str]) -> str:
     """Turn the advice in a message, which is meant for Python, into the options that there are."""
     for pattern in (_CALL, _KEYWORD):
         message = pattern.sub(lambda m: flag(m[1]) if flag(m[1]) in options else m[0], message)
-    message = message.replace("to gw.wrap, as", "as")
+    for python, ours in _PHRASES.items():
+        message = message.replace(python, ours)
     return " ".join([message, *(advice for sign, advice in _ADVICE.items() if sign in message)])

@@ -77,6 +77,8 @@ def test_a_model_s_columns_and_levels_are_matched_in_any_case(read):
     )
     rows = read("Smoker,note,Month,SEX\nyes,1,01,m\nno,?!,02,f\n", model)
     assert model.predict(rows).tolist() == [[1, 1, 1], [0, 2, 0]]
+    with pytest.raises(gw.SettingsError, match="cannot change"):
+        read("smoker,month,sex\n1,1,m\n", model, drop=("sex",))
 
 
 def test_gaps_that_a_network_cannot_take_are_refused(shell):

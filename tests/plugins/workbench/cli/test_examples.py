@@ -35,7 +35,8 @@ def test_a_granger_graph_from_a_spreadsheet(shell):
         series().to_excel(book, startrow=2, index=False)
         book.sheets["Sheet1"].write(0, 0, "Ward 3")
     shell(
-        "fit gvar series.xlsx --lags 1 --sparsity 0.1 --smoothness 0 --steps 60 --explain granger --out graph.glass"
+        "fit gvar series.xlsx --lags 1 --sparsity 0.1 --smoothness 0 --steps 60 "
+        "--explain granger --out graph.glass"
     )
     graph = gw.load("graph.glass")["granger"].graph
     assert list(graph.edges) == [("dose", "Glukose")]
@@ -66,7 +67,8 @@ def test_survival_clusters_from_a_cohort_table(shell):
     )
     cohort.to_csv("cohort.csv", sep=";", decimal=",", encoding="cp1252", index=False)
     shell(
-        "fit vadesc cohort.csv --time days --event status --clusters 2 --epochs 3 --restarts 1 --explain prototypes --out clusters.glass"
+        "fit vadesc cohort.csv --time days --event status --clusters 2 --epochs 3 --restarts 1 "
+        "--explain prototypes --out clusters.glass"
     )
     saved = gw.load("clusters.glass")
     assert saved["vadesc"].columns.names == ("age", "crp", "Größe")
@@ -81,8 +83,8 @@ def test_survival_clusters_from_a_cohort_table(shell):
 def test_debiasing_a_checkpoint(shell, checkpoint):
     table, net = checkpoint
     out = shell(
-        "edit bias_finetuning nets:Risk referrals.csv --weights net.pt --y referred --protected sex "
-        "--out fair.glass --weights-out fair.safetensors"
+        "edit bias_finetuning nets:Risk referrals.csv --weights net.pt --y referred "
+        "--protected sex --out fair.glass --weights-out fair.safetensors"
     )
     fair = gw.load("fair.glass", base=net)
     assert f"above {fair.report.threshold:.6g}" in out
@@ -100,7 +102,7 @@ def test_debiasing_a_checkpoint(shell, checkpoint):
     # The saved model takes its columns by name, and needs its code again.
     table.iloc[:, ::-1].to_csv("other.csv", index=False)
     line = "explain fairness fair.glass other.csv --y referred --protected sex --no-report"
-    assert "--base" in shell.fails(line)
+    assert "made from with --base" in shell.fails(line)
     shell(f"{line} --base nets:Risk")
     assert abs(gw.load("fairness.glass").gap.value) < 0.08
 
@@ -147,11 +149,12 @@ def test_a_bottleneck_on_images_named_in_a_table(shell):
     Path("scans").mkdir()
     for n in range(40):
         red, blue = n % 2, n // 2 % 2
-        colours = rng.integers(50, size=(12, 12, 3)) + [200 * red, 0, 200 * blue]
+        colours = rng.integers(50, size=(12, 12, 3)) + 200 * np.array([red, 0, blue])
         Image.fromarray(colours.astype(np.uint8)).save(f"scans/{n}.png")
         rows.append((f"scans\\{n}.png", red, blue, ["well", "ill"][red]))
     pd.DataFrame(rows, columns=["file", "c_red", "c_blue", "y"]).to_csv("labels.csv", index=False)
-    line = "fit concept_bottleneck labels.csv --images file --concepts 'c_*' --positive ill --epochs 2 --no-report"
+    line = "fit concept_bottleneck labels.csv --images file --concepts 'c_*' --positive ill"
+    line += " --epochs 2 --no-report"
     assert "--pixels" in shell.fails(line)
     shell(f"{line} --pixels 8 --out model.glass")
     assert gw.load("model.glass").concepts.names == ("c_red", "c_blue")

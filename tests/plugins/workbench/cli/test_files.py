@@ -120,7 +120,8 @@ def test_weights_as_training_scripts_save_them(shell, form):
         state = {prefix + key: value for key, value in state.items()}
         torch.save({"state_dict": state, "epoch": 3} if form == "lightning" else state, name)
     shell(
-        f"explain saliency torch.nn:Linear rows.csv --arguments in_features=3,out_features=1 --weights {name} --no-report"
+        f"explain saliency torch.nn:Linear rows.csv --arguments in_features=3,out_features=1 "
+        f"--weights {name} --no-report"
     )
     assert gw.load("saliency.glass").values[0].tolist() == [5, 6, 7]
 
@@ -153,7 +154,8 @@ def test_a_model_that_is_not_what_was_meant_is_refused(shell, checkpoint):
 def test_a_regression_with_a_reference(shell):
     Path("train.csv").write_text("c,b,a\n1,1,1\n")
     shell(
-        "explain ablation nets:linear rows.csv --x a,b,c --kind values --reference train.csv --no-report"
+        "explain ablation nets:linear rows.csv --x a,b,c --kind values --reference train.csv "
+        "--no-report"
     )
     assert gw.load("ablation.glass").values[0].tolist() == [0, -2, 6]
 
@@ -186,7 +188,8 @@ def test_serve_gets_the_model_and_the_results(shell, checkpoint, monkeypatch):
     monkeypatch.setattr(page, "serve", lambda *given, **where: calls.append((*given, where)))
     checkpoint[0][:200].to_csv("few.csv", index=False)
     shell(
-        "edit concept_probe nets:Risk few.csv --weights net.pt --concepts sex --y referred --probe linear --layer layers.1 --out probed.glass --no-report"
+        "edit concept_probe nets:Risk few.csv --weights net.pt --concepts sex --y referred "
+        "--probe linear --layer layers.1 --out probed.glass --no-report"
     )
     shell(f"{EXPLAIN} --no-report --out scores.glass")
     for line in (

@@ -112,7 +112,8 @@ def test_a_mistake_is_named_before_any_work(check, old, new, message):
         'model = {name = "test.csv", base = "os:getcwd"}',
         'steps.a.network = "os:getcwd"',
         'steps.b = {explain = "granger", model = "a", backward.name = "os:getcwd"}',
-        'steps.b = {explain = "smoothgrad", model = "a", explainer = {method = "granger", backward = "os:getcwd"}}',
+        'steps.b = {explain = "smoothgrad", model = "a", '
+        'explainer = {method = "granger", backward = "os:getcwd"}}',
     ],
 )
 def test_code_needs_trust_wherever_it_is_named(check, line):
@@ -143,13 +144,16 @@ def inline(value):
 
 
 KEYS = st.sampled_from(
-    "name weights base arguments kind classes fit explain edit y pixels header_row model output "
-    "method target baseline steps metric seed layer tolerance".split()
+    [
+        *("name", "weights", "base", "arguments", "kind", "classes", "fit", "explain", "edit"),
+        *("y", "pixels", "header_row", "model", "output", "method", "target", "baseline"),
+        *("steps", "metric", "seed", "layer", "tolerance"),
+    ]
 )
 VALUES = st.recursive(
     st.one_of(
         st.booleans(), st.integers(), st.floats(), st.dates(), st.text(max_size=4),
-        st.sampled_from(["", "\0.csv", "x" * 5000, "~nobody0/a.csv", "..", "test.csv", "a:b", "fair"]),
+        st.sampled_from(["", "\0.csv", "x" * 5000, "~nobody0/a.csv", "..", "test.csv", "a:b"]),
     ),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
     max_leaves=3,

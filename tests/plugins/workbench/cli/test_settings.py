@@ -42,7 +42,8 @@ class Spy(gw.Explainer):
     judge: gw.Model | None = gw.setting(None, "A model.")
     network: nn.Module | None = gw.setting(None, "An untrained module.")
     inner: tuple[gw.Explainer, ...] = gw.setting((), "Methods.")
-    weights: float = gw.setting(0.0, "The name of another option.")
+    time: float = gw.setting(0.0, "The name of a role.")
+    kind: int = gw.setting(0, "The name of an option of the model.")
 
     def explain(self, model, data):
         SEEN.append(self)
@@ -94,14 +95,15 @@ def test_every_installed_method_has_help(shell, spy):
         ("--layer 1.10", "layer", "1.10"),
         ("--layer a,b", "layer", ("a", "b")),
         ("--groups '{no: [a, 2], \"b, c\": [d]}'", "groups", {"no": ("a", 2), "b, c": ("d",)}),
-        ("--groups heart=pulse,lung=rate", "groups", {"heart": ("pulse",), "lung": ("rate",)}),
+        ("--groups a=b,c,d=e --groups f=g", "groups", {"a": ("b", "c"), "d": ("e",), "f": ("g",)}),
         ("--target -1", "target", -1),
         ("--target 3,8", "target", (3, 8)),
         ("--target '[0, ill]'", "target", [0, "ill"]),
         ("--target 'tabby, tabby cat'", "target", "tabby, tabby cat"),
         ("--target '<=50K'", "target", "<=50K"),
         ("--target fluid=yes,size=9", "target", {"fluid": "yes", "size": 9}),
-        ("--setting_weights 2", "weights", 2.0),
+        ("--setting_time 2", "time", 2.0),
+        ("--kind 3 --model-kind values", "kind", 3),
     ],
 )
 def test_spellings(spy, options, name, value):
@@ -110,14 +112,16 @@ def test_spellings(spy, options, name, value):
 
 
 def test_settings_that_take_files_models_and_methods(spy):
-    Path("other.csv").write_text("C;B;A;note\n9;8;7,5;x\n")
+    Path("other.csv").write_text("C;B;A;note\n9;8;7,5;ill\n")
     Path("scores.csv").write_text("stage\nII\nIV\n")
     inner = shlex.quote("[saliency, {method: ablation, baseline: other.csv}]")
     found = spy(
-        f"--corpus other.csv --examples sick=other.csv --target scores.csv --judge nets:linear --network nets:Risk --inner {inner}"
+        "--corpus other.csv --examples sick=other.csv --y note --target scores.csv "
+        f"--judge nets:linear --network nets:Risk --inner {inner}"
     )
     for rows in (found.corpus.x, found.examples["sick"].x, found.inner[1].baseline):
         assert rows.to_dict("list") == {"a": [7.5], "b": [8], "c": [9]}
+    assert found.corpus.y.tolist() == ["ill"]
     assert found.target.stage.tolist() == ["II", "IV"]
     assert found.judge.predict(torch.ones(1, 3)).item() == 2
     assert type(found.network).__name__ == "Risk"

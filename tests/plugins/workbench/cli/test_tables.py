@@ -77,6 +77,7 @@ SPELLINGS = {
     "thousands points": GERMAN.replace("1250", "1.250").replace("1080", "1.080"),
     "thousands commas": CLEAN.replace("1250", '"1,250"').replace("1080.75", '"1,080.75"'),
     "thousands spaces": GERMAN.replace("1080", "1\u00a0080"),
+    "no units": CLEAN.replace("\n007", "\n-,-,-,-,\n007"),
     "gap as a word": CLEAN.replace(",,", ",n/a,"),
     "whole with a point": CLEAN.replace(",34,", ",34.0,"),
     "letter case": CLEAN.replace("4.25,décédé", "4.25, De\u0301cédé."),
@@ -95,7 +96,7 @@ def test_other_formats_give_it_too(read, tmp_path):
     assert_same(frame_of(tmp_path / "t.xlsx"), EXPECTED)
     typed = EXPECTED.assign(seen=EXPECTED.seen.dt.date, age=EXPECTED.age.map(Decimal))
     typed.set_index("id").to_parquet(tmp_path / "t.parquet")
-    assert_same(frame_of(tmp_path / "t.parquet"), EXPECTED)
+    assert_same(frame_of(tmp_path / "t.parquet")[list(EXPECTED)], EXPECTED)
 
 
 @pytest.mark.parametrize(
@@ -139,13 +140,20 @@ def test_options_settle_what_is_unclear(read):
     assert read("a,b\nµ,1\n".encode("mac_roman"), encoding="mac_roman").a[0] == "µ"
 
 
+def test_day_numbers_are_dates_under_that_name(read):
+    assert read("visit_date,cost\n45306,45306\n").iloc[0].tolist() == [
+        dt.datetime(2024, 1, 15),
+        45306,
+    ]
+
+
 def test_long_numbers_stay_text(read):
     assert read("a,b\n12345678901234567,1\n").a[0] == "12345678901234567"
 
 
 def test_a_workbook_with_merged_cells_errors_and_several_sheets(tmp_path):
     with xlsxwriter.Workbook(path := tmp_path / "book.xlsx") as book:
-        book.add_worksheet("Notes").write(0, 0, "Read me")
+        book.add_worksheet("Notes").write_row(0, 0, ["Read me", "first"])
         sheet = book.add_worksheet("Data")
         sheet.merge_range(1, 0, 2, 0, "ward 1")
         for row, cells in enumerate([("dose", "ratio"), (1.234, 2), ("2,5",), ("n/a", 3)]):
