@@ -11,7 +11,6 @@ timing.main(
         "influence": examples.influence,
         "large": examples.large,
         "dice": counterfactuals.beside_dice,
-        "other_dice": counterfactuals.other_dice,
         "optimum": counterfactuals.optimum,
         "images": counterfactuals.images,
     }

@@ -1,8 +1,8 @@
 """Counterfactuals beside DiCE, and beside the true optimum where that can be had."""
 
 import contextlib
+import functools
 import io
-import itertools
 import random
 import warnings
 
@@ -16,7 +16,7 @@ from tests.benchmarks.timing import table, timed
 
 SEED = 1
 ROWS = 200
-DICE_ROWS = {"random": 40, "genetic": 10, "gradient": 2}
+DICE_ROWS = {"random": 40, "genetic": 30, "gradient": 8}
 
 
 class ForDice(torch.nn.Module):
@@ -113,61 +113,66 @@ def dice(method, model, train, labels, fixed, count):
     return run
 
 
+def scales(seen):
+    """Give three choices of scale for the columns: Glasswork's, the range, and MAD or else 1."""
+    deviations = (seen - seen.median(0).values).abs().median(0).values
+    fallbacks = seen.std(0, correction=0).clamp(min=1), torch.ones_like(deviations)
+    own, plain = (deviations.where(deviations > 0, other) for other in fallbacks)
+    return own, seen.amax(0) - seen.amin(0), plain
+
+
 def judge(model, train, rows, fixed, values):
-    """Give (n, count) validity, distances in DiCE's and in Gower's measure, and changed cells."""
-    x, seen = model.prepare(rows)[:, None], model.prepare(train)
-    nominal = torch.tensor([name in model.columns.levels for name in model.columns.names])
-    held = torch.tensor([name in fixed for name in model.columns.names])
+    """Give (n, count) validity, the distance on each scale, and the number of changes."""
+    x, names = model.prepare(rows)[:, None], model.columns.names
+    nominal = torch.tensor([name in model.columns.levels for name in names])
     apart = (values - x).abs()
     apart = apart * (apart > 1e-5 * x.abs())
-    flipped = (
-        model.predict(values.flatten(0, 1)).argmax(1).view(len(x), -1)
-        != model.predict(rows).argmax(1)[:, None]
+    classes = model.predict(values.flatten(0, 1)).argmax(1).view(len(x), -1)
+    valid = classes != model.predict(rows).argmax(1)[:, None]
+    valid &= ~apart[..., [name in fixed for name in names]].any(2)
+    distances = [
+        apart.sign().where(nominal, apart / s).sum(2) for s in scales(model.prepare(train))
+    ]
+    return valid, *distances, apart.sign().sum(2)
+
+
+def compare(name, count, method):
+    model, train, labels, test = problems.table(name, SEED)
+    fixed, test, rows = problems.FIXED[name], test[:ROWS], test[: DICE_ROWS[method]]
+
+    def ours(x, **more):
+        return gw.explain(
+            "counterfactual", model, x, reference=train, fixed=fixed, count=count, **more
+        ).values
+
+    seconds, values = timed(lambda: ours(test), 1)
+    alone = timed(lambda: ours(test[:1]), 3, warm=False)[0]
+    run = dice(method, model, train, labels, fixed, count)
+    their_seconds, their_values = timed(lambda: run(rows), 1, warm=False)
+    own, theirs = (
+        judge(model, train, test, fixed, values),
+        judge(model, train, rows, fixed, their_values),
     )
-    deviation = (seen - seen.median(0).values).abs().median(0).values
-    scales = deviation.where(deviation > 0, 1), seen.amax(0) - seen.amin(0)
-    distances = [apart.sign().where(nominal, apart / scale).sum(2) for scale in scales]
-    return flipped & ~(apart * held).any(2), *distances, apart.sign().sum(2)
+    plain = zip(train, scales(model.prepare(train))[2].tolist(), strict=True)
+    plain = {column: scale for column, scale in plain if column not in model.columns.levels}
+    matched = judge(model, train, rows, fixed, ours(rows, scales=plain))
+    both = own[0][: len(rows)] & theirs[0] & matched[0]
+    cells = [
+        f"{a[: len(rows)][both].mean():.3g} / {b[both].mean():.3g}"
+        for a, b in zip(own[1:], theirs[1:], strict=True)
+    ]
+    cells[2] += f" ({matched[3][both].mean():.3g})"
+    each, their_each = seconds / len(test), their_seconds / len(rows)
+    valid = f"{own[0].float().mean():.1%} / {theirs[0].float().mean():.1%}"
+    times = f"{1000 * each:.2g} / {1000 * their_each:.0f}", f"{their_each / each:.0f}x"
+    return [name, count, method, valid, *cells, *times, f"{their_each / alone:.1f}x"]
 
 
-def beside_dice(methods=("random",), counts=(1, 4), names=tuple(problems.FIXED)):
-    lines = []
-    for name, count in itertools.product(names, counts):
-        model, train, labels, test = problems.table(name, SEED)
-        fixed, test = problems.FIXED[name], test[:ROWS]
-
-        def ours(rows, model=model, train=train, fixed=fixed, count=count):
-            return gw.explain(
-                "counterfactual", model, rows, reference=train, fixed=fixed, count=count
-            )
-
-        seconds, result = timed(lambda: ours(test), 1)  # noqa: B023
-        alone = timed(lambda: ours(test[:1]), 3, warm=False)[0]  # noqa: B023
-        own = judge(model, train, test, fixed, result.values)
-        for method in methods:
-            run, rows = dice(method, model, train, labels, fixed, count), test[: DICE_ROWS[method]]
-            their_seconds, values = timed(lambda: run(rows), 1, warm=False)  # noqa: B023
-            theirs = judge(model, train, rows, fixed, values)
-            both = own[0][: len(rows)] & theirs[0]
-            pairs = (
-                [
-                    f"{a[: len(rows)][both].quantile(0.5):.3g} / {b[both].quantile(0.5):.3g}; "
-                    f"{a[: len(rows)][both].mean():.3g} / {b[both].mean():.3g}"
-                    for a, b in zip(own[1:], theirs[1:], strict=True)
-                ]
-                if both.any()
-                else ["none"] * 3
-            )
-            each, their_each = seconds / len(test), their_seconds / len(rows)
-            valid = f"{own[0].float().mean():.1%} / {theirs[0].float().mean():.1%}"
-            times = f"{1000 * each:.2g} / {1000 * their_each:.0f}", f"{their_each / each:.0f}x"
-            lines.append([name, count, method, valid, *pairs, *times, f"{their_each / alone:.1f}x"])
-    header = ["Table", "Count", "DiCE", "Valid", "DiCE's distance", "Gower's", "Changes"]
-    table([*header, "ms a row", "Gain", "Gain for one row"], lines)
-
-
-def other_dice():
-    beside_dice(("genetic", "gradient"), (1,), ("adult",))
+def beside_dice():
+    cases = [(name, count, "random") for name in problems.FIXED for count in (1, 4)]
+    cases += [("adult", 1, "genetic"), ("adult", 1, "gradient")]
+    header = ["Table", "Count", "DiCE", "Valid", "Distance", "By range", "MAD or 1", "Changes"]
+    table([*header, "ms a row", "Gain", "One row"], (compare(*case) for case in cases))
 
 
 def optimum():
@@ -183,9 +188,7 @@ def optimum():
         seen, at = model.prepare(train), [list(train).index(column) for column in free]
         seen, nominal = seen[:, at], torch.tensor([c in model.columns.levels for c in free])
         grid = torch.cartesian_prod(*(torch.arange(c.min(), c.max() + 1) for c in seen.T))
-        deviations = (seen - seen.median(0).values).abs()
-        scale = deviations.median(0).values
-        scale, best = scale.where(scale > 0, seen.std(0, correction=0).clamp(min=1)), []
+        scale, best = scales(seen)[0], []
         for row in model.prepare(test):
             points = row.repeat(len(grid), 1)
             points[:, at] = grid
@@ -220,9 +223,8 @@ def images():
     }
     lines = []
     for name, (model, x, settings) in cases.items():
-        seconds, result = timed(
-            lambda: gw.explain("counterfactual", model, x, **settings), 1, False
-        )  # noqa: B023
+        run = functools.partial(gw.explain, "counterfactual", model, x, **settings)
+        seconds, result = timed(run, 1, warm=False)
         share = float(result.diagnostics["changes"].float().mean() / result.inputs[0].numel())
         lines.append([name, f"{result.valid.float().mean():.0%}", f"{share:.2%}", seconds])
     table(["Input", "Valid", "Numbers changed", "Seconds"], lines)

@@ -302,3 +302,31 @@ def test_a_regression_needs_an_interval_and_nothing_free_finds_nothing():
     assert not result.valid.any()
     assert torch.equal(result.values, x)
     assert "0 of 2 rows" in result._repr_html_()
+
+
+def test_of_equal_levels_the_commonest_is_taken_and_a_scale_makes_a_category_dear():
+    frame = pd.DataFrame({"site": list("a" + "b" * 20 + "c" * 20), "arm": list("xy" * 20 + "x")})
+    model = gw.wrap(lambda x: ((x[:, 0] < 2) | (x[:, 1] > 0)).double() - 0.5, reference=frame)
+    assert explain(model, frame[40:], reference=frame, fixed="arm").changes()["to"].tolist() == [
+        "b"
+    ]
+    dear = explain(model, frame[40:], reference=frame, scales={"site": 0.5})
+    assert dear.changes().feature.tolist() == ["arm"]
+
+
+def test_a_wide_table_follows_gradients_and_falls_back_on_its_categories():
+    x = torch.cat([torch.rand(40, 150), torch.randint(2, (40, 1))], 1)
+    for flag, changed in [(0.0, False), (100.0, True)]:
+        net = linear([*[0.1, -0.1] * 75, flag], -flag / 2)
+        result = explain(net, x[:2], reference=x)
+        assert (result.diagnostics["solver"], bool(result.valid.all())) == ("gradients", True)
+        assert (result.values != x[:2])[:, -1].tolist() == [changed] * 2
+
+
+def test_a_wide_model_without_gradients_is_searched_up_to_a_limit():
+    def first(x):
+        return x[:, 0].detach()
+
+    assert explain(first, torch.ones(1, 200)).diagnostics["changes"].tolist() == [1]
+    with pytest.raises(gw.ModelError, match="no gradient"):
+        explain(first, torch.ones(1, 5000))

@@ -37,6 +37,12 @@ def test_copies_share_the_weight_and_a_rotation_changes_nothing():
     assert again.distances == pytest.approx(result.distances, abs=1e-5)
 
 
+def test_a_linear_model_compares_its_inputs():
+    corpus, x = torch.randn(30, 5), torch.randn(4, 5)
+    result = gw.explain("nearest_neighbours", nn.Linear(5, 1), x, corpus=corpus, count=1)
+    assert torch.equal(result.members[:, 0], torch.cdist(x, corpus).argmin(1))
+
+
 def test_padding_does_not_move_a_text():
     net, x = models.Text(), models.tokens((3, 5))
     short = {key: value[:1, :3] for key, value in x.items()}
@@ -91,7 +97,7 @@ def test_prototypes_follow_the_clusters_and_a_criticism_finds_the_rare_one():
     assert result.to_frame().share.sum() == pytest.approx(1)
 
 
-def test_each_choice_is_the_greedy_one_for_the_papers_objectives():
+def test_each_choice_is_the_greedy_one_for_its_objective():
     x = torch.randn(40, 3, dtype=torch.float64)
     result = gw.explain("mmd_critic", PLAIN, x, prototypes=5, criticisms=4)
     kernel = (torch.cdist(x, x).square() / -2 / result.diagnostics["deviation"] ** 2).exp()
@@ -107,7 +113,7 @@ def test_each_choice_is_the_greedy_one_for_the_papers_objectives():
 
     prototypes = greedy(lambda rows: -discrepancy(rows), 5, [])
     witness = kernel.mean(1) - kernel[prototypes].mean(0)
-    criticisms = greedy(lambda r: witness[r].abs().sum() + kernel[r][:, r].logdet(), 4, prototypes)
+    criticisms = greedy(lambda r: witness[r].sum() + kernel[r][:, r].logdet(), 4, prototypes)
     assert (result.prototypes.tolist(), result.criticisms.tolist()) == (prototypes, criticisms)
     assert float(result.discrepancy[-1]) == pytest.approx(discrepancy(prototypes))
     assert result.witness == pytest.approx(witness[criticisms])

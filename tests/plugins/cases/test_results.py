@@ -61,6 +61,18 @@ def test_galleries_of_images_and_series(shape):
     assert [len(ax.images) + len(ax.lines) > 0 for ax in figure.axes] == [True] * 3
 
 
+def test_files_of_the_first_release_load():
+    examples = gw.load(SAVED / "examples.glass")
+    assert examples.weights[0].tolist() == pytest.approx([0.25, 0.5, 0.25, 0], abs=1e-5)
+    assert examples.member_ids == [["b", "a", "c"]]
+    assert float(examples.projections[0].values.sum()) == pytest.approx(1, abs=1e-4)
+    summary = gw.load(SAVED / "summary.glass")
+    assert summary.to_frame().role.tolist() == ["prototype", "prototype", "criticism"]
+    assert summary.prototypes.tolist() == [1, 4]
+    changes = gw.load(SAVED / "counterfactuals.glass").changes()
+    assert changes.to_numpy().tolist() == [["ward", "icu", "day"], ["age", 70, 49]]
+
+
 @pytest.mark.pretrained
 def test_a_pretrained_image_model():
     from PIL import Image

@@ -194,7 +194,7 @@ def test_other_subjects_leaves_out_a_patients_own_visits():
     result = simplex(corpus, corpus, other_subjects=True)
     assert result.weights[torch.tensor(names[:, None] == names)].sum() == 0
     assert result.diagnostics["residual"].min() > 0.5
-    with pytest.raises(gw.DataError, match="subject=.*explained rows"):
+    with pytest.raises(gw.DataError, match=r"subject=.*explained rows"):
         simplex(patients, corpus, other_subjects=True)
 
 

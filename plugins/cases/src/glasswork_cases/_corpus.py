@@ -46,14 +46,16 @@ class Roster:
                 codes.setdefault(key, len(codes)) for key in _subjects(batch, "the corpus")
             ]
 
-    def barred(self, rows: gw.Data, device: torch.device) -> Callable[[slice], Tensor | None]:
+    def barred(
+        self, rows: gw.Data, device: torch.device, members: slice = slice(None)
+    ) -> Callable[[slice], Tensor | None]:
         """Give a function that marks, for some of these rows, the members of the same subject."""
         if self._subjects is None:
             return lambda _: None
         own = [self._codes.get(key, -1) for key in _subjects(rows, "the explained rows")]
-        if len(self._codes) == 1 and 0 in own:
-            raise gw.DataError("The corpus holds one subject, so other_subjects leaves no member.")
-        theirs, ours = (torch.tensor(codes, device=device) for codes in (self._subjects, own))
+        theirs, ours = (
+            torch.tensor(codes, device=device) for codes in (self._subjects[members], own)
+        )
         return lambda some: ours[some, None] == theirs
 
     def examples(self, members: Tensor, scores: Tensor, measure: str, **fields: Any) -> Examples:
@@ -105,7 +107,8 @@ class Embedded:
                 latents[start : len(roster.ids)] = vectors
                 advance(len(batch))
         assert latents is not None
-        self.latents, self.noted = latents[: len(roster.ids)], gw.tree.concat(noted or [None])
+        self.latents = latents[: len(roster.ids)]
+        self.noted = torch.cat(noted) if noted else latents.new_empty(0)
         self.centre = self.latents.mean(0)
         self.norms = torch.linalg.vector_norm(self.latents.sub_(self.centre), dim=1).square()
         self.spread = float(self.norms.mean().sqrt()) or 1.0

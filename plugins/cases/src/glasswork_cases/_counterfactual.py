@@ -32,7 +32,7 @@ class Counterfactual(gw.Explainer):
     )
     reference: gw.Data | None = gw.setting(
         None,
-        "Training rows, which give each feature's scale, range, and whether it is whole or one-hot.",
+        "Training rows. They give each feature's scale and range, and show integers and dummies.",
         converter=_rows,
     )
     count: int | None = gw.setting(

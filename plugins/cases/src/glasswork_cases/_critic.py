@@ -50,7 +50,7 @@ class Summary(gw.Explanation):
             },
         ]
         frame = pd.concat(map(pd.DataFrame, parts))
-        return frame.set_axis(pd.Index(self.ids, name="row", tupleize_cols=False))
+        return frame.set_axis(pd.Index(np.asarray(self.ids), name="row", tupleize_cols=False))
 
     def draw(self, figure: "Figure", *, data: Any = None) -> None:
         """Draw the shares, witnesses and discrepancy. Given the `data`, draw the chosen rows."""
@@ -121,7 +121,7 @@ class MMDCritic(Latent):
 
 
 class _Kernel:
-    """`exp(-|a - b|^2 / 2)` between rows. With two more coordinates, one product is its logarithm."""
+    """`exp(-|a - b|^2 / 2)` between rows. With two more coordinates, its log is one product."""
 
     def __init__(self, points: Tensor) -> None:
         half = points.square().sum(1, keepdim=True) / -2
@@ -159,13 +159,11 @@ def _prototypes(kernel: _Kernel, density: Tensor, count: int) -> tuple[Tensor, T
 
 
 def _criticisms(kernel: _Kernel, witness: Tensor, taken: Tensor, count: int) -> Tensor:
-    """Add the row that raises `sum |witness| + log det K` most, growing K's Cholesky factor."""
+    """Add the row that raises `sum(witness) + log det K` most, growing K's Cholesky factor."""
     chosen, factor = taken.new_zeros(count), witness.new_zeros(count, len(witness))
     left = torch.ones_like(witness)
     for step in range(count):
-        gains = (witness.abs() + left.log()).index_fill_(
-            0, torch.cat([taken, chosen[:step]]), -torch.inf
-        )
+        gains = (witness + left.log()).index_fill_(0, torch.cat([taken, chosen[:step]]), -torch.inf)
         row = chosen[step : step + 1] = gains.argmax(0, keepdim=True)
         factor[step] = (kernel.column(row) - factor[:step, row][:, 0] @ factor[:step]) / left[
             row

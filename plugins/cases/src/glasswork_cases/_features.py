@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 
 _MOST_LEVELS = 1000
-_ENOUGH_ROWS = 20  # Fewer reference rows may be whole numbers, or of two values, by chance.
+_ENOUGH_ROWS = 20  # Fewer reference rows may have just two values by chance.
 
 
 @attrs.frozen(eq=False)
@@ -29,6 +29,13 @@ class Category:
 
     columns: list[int]
     patterns: Array
+
+    def within(self, column: int, values: Array) -> "Category":
+        """Keep the levels for which this column has one of these values."""
+        if column not in self.columns:
+            return self
+        kept = np.isin(self.patterns[:, self.columns.index(column)], values)
+        return Category(self.columns, self.patterns[kept])
 
 
 class Features:
@@ -42,6 +49,8 @@ class Features:
         high: The greatest.
         whole: Which hold integers.
         categories: A table's categorical columns.
+        bounded: Whether every range is finite.
+        reference: The reference rows.
     """
 
     def __init__(
@@ -62,8 +71,8 @@ class Features:
         if seen is not None:
             if seen.ndim != like.ndim or seen.shape[self.axis] != count:
                 raise gw.DataError(
-                    f"The reference rows have shape {tuple(seen.shape[1:])}, and the explained rows "
-                    f"{tuple(like.shape[1:])}."
+                    f"The reference rows have shape {tuple(seen.shape[1:])}, and the explained "
+                    f"rows {tuple(like.shape[1:])}."
                 )
             cells = seen.movedim(self.axis, 0).reshape(count, -1).cpu().numpy()
             self._measure(cells)
@@ -74,13 +83,16 @@ class Features:
         self.categories = self._categories(method.categories, cells) if table else []
         if method.categories is not None and not table:
             raise gw.SettingsError("categories= is for tables, with one number in each cell.")
+        self.scale[[column for each in self.categories for column in each.columns]] = 1
         for name, scale in _mapping(method.scales, "scales").items():
             if not (isinstance(scale, int | float) and 0 < scale < math.inf):
                 raise gw.SettingsError(f"The scale of {name!r} must be above 0, not {scale!r}.")
-            self.scale[self.positions([name], "scales")] = scale
+            own = self.positions([name], "scales")
+            self.scale[next((c.columns for c in self.categories if own[0] in c.columns), own)] = (
+                scale
+            )
         self._restrict(method.ranges, like.dtype)
-        self.low = np.where(self.whole, np.ceil(self.low), self.low)
-        self.high = np.where(self.whole, np.floor(self.high), self.high)
+        self.bounded = bool(np.isfinite([self.low, self.high]).all())
 
     def positions(self, given: Any, setting: str) -> list[int]:
         """Find features by name or position."""
@@ -105,7 +117,7 @@ class Features:
                 self.scale[i] = np.median(deviations) or max(column.std(), self.whole[i]) or 1
 
     def _categories(self, given: Any, cells: Array | None) -> list[Category]:
-        """Collect the categories that are declared, then the model's, then those seen in `cells`."""
+        """Collect the declared categories, then the model's, then those seen in `cells`."""
         groups = [
             self.positions(one, "categories")
             for one in (() if given is None else given if _several(given) else [given])
@@ -153,9 +165,8 @@ class Features:
     def _patterns(self, group: list[int], cells: Array | None) -> Array:
         if cells is None:
             if len(group) < 2:
-                raise gw.SettingsError(
-                    f"The levels of {gw.listing(self.names[i] for i in group)} are unknown: give reference=."
-                )
+                names = gw.listing(self.names[i] for i in group)
+                raise gw.SettingsError(f"The levels of {names} are unknown: give reference=.")
             return np.eye(len(group))
         rows = cells[group].T
         rows = rows[~np.isnan(rows).any(1)]
@@ -169,35 +180,25 @@ class Features:
 
     def _restrict(self, ranges: Any, dtype: torch.dtype) -> None:
         """Apply `ranges`: an interval for each number, or the allowed levels of a category."""
-        if not isinstance(ranges, Mapping | None):
-            self.low[:], self.high[:] = _inward(*interval(ranges, "ranges="), dtype)
-            levels = self.columns.levels if self.columns else {}
-            self.low[[*map(self.names.index, levels)]] = 0
-            self.high[[*map(self.names.index, levels)]] = np.inf
-            return
-        for name, allowed in (ranges or {}).items():
-            (column,) = self.positions([name], "ranges")
-            if self.columns and (levels := self.columns.levels.get(self.names[column])):
-                label = kit.Label(self.names[column], "categorical", levels)
-                codes = label.encode(
-                    [allowed] if isinstance(allowed, str) else list(allowed)
-                ).numpy()
-                self.categories = [
-                    Category(
-                        c.columns,
-                        c.patterns[np.isin(c.patterns[:, c.columns.index(column)], codes)],
-                    )
-                    if column in c.columns
-                    else c
-                    for c in self.categories
-                ]
-                continue
-            ends = _inward(*interval(allowed, f"The range of {name!r}"), dtype)
+        levels = self.columns.levels if self.columns else {}
+        if isinstance(ranges, Mapping | None):
             given = [
-                end if math.isfinite(end) else own
-                for end, own in zip(ends, (self.low[column], self.high[column]), strict=True)
+                (self.positions([name], "ranges"), one) for name, one in (ranges or {}).items()
             ]
-            self.low[column], self.high[column] = given
+        else:
+            given = [([i for i, name in enumerate(self.names) if name not in levels], ranges)]
+        for name, own in levels.items():
+            self.low[self.names.index(name)], self.high[self.names.index(name)] = 0, len(own) - 1
+        for columns, allowed in given:
+            name = self.names[columns[0]] if len(columns) == 1 else "every feature"
+            if name in levels:
+                label = kit.Label(name, "categorical", levels[name])
+                codes = label.encode(list(allowed) if _several(allowed) else [allowed]).numpy()
+                self.categories = [each.within(columns[0], codes) for each in self.categories]
+                continue
+            ends = _inward(*interval(allowed, f"The range of {name}"), dtype)
+            for bound, end in zip((self.low, self.high), ends, strict=True):
+                bound[columns] = end if math.isfinite(end) else bound[columns]
 
 
 def _several(given: Any) -> bool:

@@ -127,7 +127,7 @@ def gallery(figure: Figure, cases: list[Case]) -> None:
     else:
         across = min(len(cases), _ACROSS)
         down = -(-len(cases) // across)
-        figure.set_size_inches(1.35 * across, 1.85 * down)
+        figure.set_size_inches(1.35 * across, 2.0 * down)
         for number, case in enumerate(cases):
             paint(ax := figure.add_subplot(down, across, number + 1), case.item)
             ax.set_title(case.caption, size=8)

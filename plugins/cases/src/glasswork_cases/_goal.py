@@ -63,7 +63,7 @@ class Goal:
         leaves = given is None or isinstance(given, gw.Model)
         if between is not None:
             low, high = interval(between, "between")
-            words = f"between {low:g} and {high:g}"
+            words = f"{{}} between {low:g} and {high:g}"
             if not values and (low >= 1 or high <= 0 or max(-low, high - 1) % math.inf > 0):
                 raise gw.SettingsError(f"between= holds probabilities here, but is {between}.")
             if low == high:
@@ -76,7 +76,7 @@ class Goal:
             )
         else:
             low, high = (-math.inf, 0.0) if leaves else (0.0, math.inf)
-            words = "not predicted" if leaves else "predicted"
+            words = "not {}" if leaves else "{}"
         sizes = target.score(wide(output))[:, 0].abs()
         if values:
             sizes = sizes.clamp(
@@ -85,7 +85,7 @@ class Goal:
         rounding = 2 * torch.finfo(output.dtype).eps
         slack = sizes * max(rounding, 2e-5) if values else (rounding * (sizes + 2)).clamp(min=1e-3)
         ends = torch.full_like(slack, low), torch.full_like(slack, high)
-        names = [f"{name}: {words}" for (name,) in target.labels()]
+        names = [words.format(name) for (name,) in target.labels()]
         return cls(target, *ends, slack.clamp(max=(high - low) / 8), between is None, names)
 
     def score(self, output: Tensor, rows: Tensor | slice) -> Tensor:

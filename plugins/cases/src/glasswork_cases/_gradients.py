@@ -29,6 +29,12 @@ def products(ours: Blocks, theirs: Blocks) -> Tensor:
     return total
 
 
+def paired(ours: Blocks, theirs: Blocks) -> Tensor:
+    """Give the (n,) inner products of each gradient with its counterpart."""
+    pairs = zip(ours, theirs, strict=True)
+    return torch.stack([(a * c).sum(1) * (b * d).sum(1) for (a, b), (c, d) in pairs]).sum(0)
+
+
 def flattened(blocks: Blocks) -> Tensor:
     """Give the gradients as (n, parameters)."""
     return torch.cat([(left[:, :, None] * right[:, None]).flatten(1) for left, right in blocks], 1)
@@ -113,8 +119,9 @@ class Differentiator:
 
     def _plain(self, row: Any, slope: Tensor | None, names: Sequence[str]) -> list[Tensor]:
         """Differentiate one row in these parameters, along `slope` or else a fixed direction."""
-        groups = [[self._every[use].requires_grad_() for use in self.others[n]] for n in names]
+        groups = [[self._every[use] for use in self.others[n]] for n in names]
         leaves = [leaf for group in groups for leaf in group]
+        frozen = [leaf.requires_grad_() for leaf in leaves if not leaf.requires_grad]
         try:
             if not (output := self.model.forward(row)).requires_grad:
                 raise gw.ModelError(
@@ -125,7 +132,7 @@ class Differentiator:
             found = iter(torch.autograd.grad(output, leaves, slope, materialize_grads=True))
             return [functools.reduce(torch.add, [next(found) for _ in group]) for group in groups]
         finally:
-            for leaf in leaves:
+            for leaf in frozen:
                 leaf.requires_grad_(False)
 
     @contextlib.contextmanager
@@ -196,7 +203,7 @@ class Differentiator:
             return wide(torch.cat([gradient.flatten() for gradient in found]))
 
         if self._vectorised is not False and len(slopes) > 1:
-            # vmap refuses a model that branches on its data, and misses a recurrent layer's weights.
+            # vmap refuses a model that branches on its data, and misses an RNN's weights.
             try:
                 together = self._together(x, slopes)
                 row = int(together.norm(dim=1).argmax()) if self._vectorised is None else 0

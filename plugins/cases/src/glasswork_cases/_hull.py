@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy.optimize import nnls
 from torch import Tensor
 
+import glasswork as gw
 from glasswork_cases._corpus import Embedded
 
 Array = NDArray[Any]
@@ -54,7 +55,7 @@ class _Row:
     def _solve(self, members: Array, lifted: Array) -> bool:
         weights, rest = _mix(lifted)
         if better := bool(rest @ rest < self.error):
-            self.members, self.rest, self.error = members[weights > 0], rest, rest @ rest
+            self.members, self.rest, self.error = members[weights > 0], rest, float(rest @ rest)
         return better
 
     def wanted(self) -> int:
@@ -118,6 +119,8 @@ def decompose(
     first = corpus.cheapest(
         -2 * points, torch.ones_like(points[:, 0]), _OFFERED + (most or 0), barred
     )
+    if (first[:, 0] < 0).any():
+        raise gw.DataError("The corpus holds one subject, so other_subjects leaves no member.")
     pairs = zip(points.cpu().numpy(), first.cpu().numpy(), strict=True)
     rows = [_Row(point, latents, nearest) for point, nearest in pairs]
     active = list(range(len(rows)))

@@ -11,14 +11,22 @@ from torch import Tensor
 import glasswork as gw
 from glasswork_cases._corpus import Roster, blocks
 from glasswork_cases._examples import Examples
-from glasswork_cases._gradients import Blocks, Differentiator, chosen, flattened, products, whole
+from glasswork_cases._gradients import (
+    Blocks,
+    Differentiator,
+    chosen,
+    flattened,
+    paired,
+    products,
+    whole,
+)
 from glasswork_cases._losses import Loss
 from glasswork_cases._space import wide
 
 if TYPE_CHECKING:
     from glasswork_cases._influence import ByGradients, Influence
 
-_BUDGET = 2**27  # Numbers kept of the corpus's gradients. Those past it are computed again.
+_BUDGET = 2**26  # Numbers kept of the corpus's gradients. Those past it are computed again.
 _MOST_DENSE = 2048  # Parameters whose curvature is formed as a matrix.
 _MOST_WORK = 2**37  # Multiplications spent on forming it.
 
@@ -42,7 +50,8 @@ class Importance:
         first = model.prepare(next(method.corpus.batches(1)).x)
         self.stages = [(Differentiator(stage, first, *names), rate) for stage, rate in stages]
         self.own = stages[0][0] is model
-        self.width = sum(stage.width for stage, _ in self.stages)
+        # The numbers in a row's gradients, as they are kept and once they are expanded.
+        self.width = self.wide = sum(stage.width for stage, _ in self.stages)
         self.notes: dict[str, Any] = {
             "loss": self.loss.name,
             "parameters": self.stages[0][0].size,
@@ -57,7 +66,7 @@ class Importance:
             yield from (batch.take(some) for some in blocks(len(batch), width))
 
     def gradients(self, rows: gw.Data) -> Blocks:
-        """Give the loss gradients of prepared rows, in the form whose products are the scores."""
+        """Give the loss gradients of prepared rows."""
 
         def run(some: slice) -> Blocks:
             part, found = rows.take(some), []
@@ -71,8 +80,12 @@ class Importance:
 
         return gw.tree.concat(list(self.model.in_batches(run, len(rows), rows.x)))
 
+    def expanded(self, gradients: Blocks) -> Blocks:
+        """Give the form that members' gradients take in the products."""
+        return gradients
+
     def query(self, gradients: Blocks) -> Blocks:
-        """Give the form that an explained row's gradients take in the products."""
+        """Give the form that the explained rows' expanded gradients take."""
         return gradients
 
     def _members(self) -> Iterator[Blocks]:
@@ -81,6 +94,11 @@ class Importance:
         if self._all_kept:
             return
         fresh, skipped = not self.roster.ids, len(self._kept)
+        if not fresh and self.corpus.size is None:
+            raise gw.DataError(
+                "The corpus's gradients do not fit in memory, and its loader may give another "
+                "order when it is read again. Give a Dataset, or fewer parameters=."
+            )
         with gw.progress("corpus", self.corpus.size) as advance:
             for number, piece in enumerate(self.pieces(self.corpus, self.width)):
                 advance(len(piece))
@@ -93,51 +111,54 @@ class Importance:
                     self._kept.append(found)
                 yield found
         self._all_kept = len(self.roster.ids) * self.width <= _BUDGET
-        if not self._all_kept and self.corpus.size is None:
-            raise gw.DataError(
-                "The corpus's gradients do not fit in memory, and its loader may give another order "
-                "when it is read again. Give a Dataset, or fewer parameters=."
-            )
 
     def explain(self, data: gw.Data, count: int) -> Examples:
         """Give each row's `count` highest and lowest members."""
-        step = max(_BUDGET // 2 // max(self.width, len(self.corpus)), 1)
-        parts = [
-            self._explain(data.take(slice(i, i + step)), count) for i in range(0, len(data), step)
-        ]
-        return Examples.concat(parts)
+        step = max(_BUDGET // self.wide, 1)
+        starts = range(0, len(data), step)
+        return Examples.concat(
+            [self._explain(data.take(slice(i, i + step)), count) for i in starts]
+        )
 
     def _explain(self, rows: gw.Data, count: int) -> Examples:
-        own = gw.tree.concat([self.gradients(piece) for piece in self.pieces(rows, self.width)])
-        query = self.query(own)
-        scores = torch.cat([products(query, members) for members in self._members()], 1)
-        if not scores.sum().isfinite():
-            raise gw.DataError("Some gradients are not finite. Look for overflow in the model.")
-        itself = sum(
-            (a * c).sum(1) * (b * d).sum(1) for (a, b), (c, d) in zip(query, own, strict=True)
-        )
-        barred = self.roster.barred(rows, scores.device)(slice(None))
-        members, values = _extremes(scores, count, barred)
-        diagnostics = {**self.notes, "self_influence": itself}
+        pieces = self.pieces(rows, self.wide)
+        own = gw.tree.concat([self.expanded(self.gradients(piece)) for piece in pieces])
+        query, end = self.query(own), 0
+        scores = own[0][0].new_empty(len(rows), 0)
+        members = scores.long()
+        for gradients in self._members():
+            new = products(query, self.expanded(gradients))
+            if not new.sum().isfinite():
+                raise gw.DataError("Some gradients are not finite. Look for overflow in the model.")
+            some = slice(end, end := end + new.shape[1])
+            if (barred := self.roster.barred(rows, new.device, some)(slice(None))) is not None:
+                new.masked_fill_(barred, torch.nan)
+            places = torch.arange(some.start, end, device=new.device).expand_as(new)
+            members, scores = torch.cat([members, places], 1), torch.cat([scores, new], 1)
+            if scores.shape[1] > 4 * count:
+                members, scores = _extremes(members, scores, count)
+        members, scores = _extremes(members, scores, count)
+        members, by_position = members.sort()
+        scores = scores.gather(1, by_position).nan_to_num(nan=-torch.inf)
+        scores, order = scores.sort(descending=True, stable=True)
+        members = members.gather(1, order).where(scores.isfinite(), -1)
+        diagnostics = {**self.notes, "self_influence": paired(query, own)}
         if self.loss.name == "cross-entropy":
             said = ["y" if each.has("y") else "the prediction" for each in (rows, self.corpus)]
             diagnostics["loss"] += " of {} for the rows, and of {} for the corpus".format(*said)
-        return self.roster.examples(members, values, self.measure, diagnostics=diagnostics)
+        return self.roster.examples(
+            members, scores.nan_to_num(neginf=0), self.measure, diagnostics=diagnostics
+        )
 
 
-def _extremes(scores: Tensor, count: int, barred: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Give the positions and scores of each row's highest and lowest entries, in falling order."""
-    if barred is not None:
-        scores.masked_fill_(barred, -torch.inf)
-    high = scores.topk(min(count, scores.shape[1]))
-    scores.scatter_(1, high.indices, torch.inf).nan_to_num_(posinf=torch.inf, neginf=torch.inf)
-    low = scores.topk(min(count, scores.shape[1] - high.values.shape[1]), largest=False)
-    values = torch.cat([high.values, low.values], 1).nan_to_num(
-        posinf=-torch.inf, neginf=-torch.inf
-    )
-    members, by_position = torch.cat([high.indices, low.indices], 1).sort()
-    values, order = values.gather(1, by_position).sort(descending=True, stable=True)
-    return members.gather(1, order).where(values.isfinite(), -1), values.nan_to_num(neginf=0)
+def _extremes(members: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Keep each row's `count` highest and lowest scores. A NaN is kept only to fill a place."""
+    if scores.shape[1] <= 2 * count:
+        return members, scores
+    high = scores.nan_to_num(nan=-torch.inf).topk(count, sorted=False).indices
+    rest = scores.nan_to_num(nan=torch.finfo(scores.dtype).max).scatter_(1, high, torch.inf)
+    kept = torch.cat([high, rest.topk(count, largest=False, sorted=False).indices], 1)
+    return members.gather(1, kept), scores.gather(1, kept)
 
 
 class Preconditioned(Importance):
@@ -154,10 +175,10 @@ class Preconditioned(Importance):
         size, members = self.stages[0][0].size, len(self.corpus)
         self.dense = size <= _MOST_DENSE
         if self.dense:
-            allowed, self.width = max(method.samples, _MOST_WORK // size**2), size
-        elif (allowed := min(method.samples, _BUDGET // self.width)) < min(method.samples, 128):
+            allowed, self.wide = max(method.samples, _MOST_WORK // size**2), size
+        elif (allowed := min(method.samples, 2 * _BUDGET // self.width)) < min(method.samples, 128):
             raise gw.SettingsError(
-                f"influence takes gradients of up to {_BUDGET // 128:,} numbers, not "
+                f"influence takes gradients of up to {_BUDGET // 64:,} numbers, not "
                 f"{self.width:,}. Choose fewer parameters=, or use tracin."
             )
         directions = self._directions(allowed, np.random.default_rng(method.seed))
@@ -168,7 +189,7 @@ class Preconditioned(Importance):
         else:
             self.basis = gw.tree.concat(list(directions))
             matrix = products(self.basis, self.basis).double()
-            self.width += len(matrix)
+            self.wide += len(matrix)
         trace = float(matrix.trace())
         self.damping = (trace / 1000 or 1.0) if isinstance(method.damping, str) else method.damping
         matrix.diagonal().add_(self.damping)
@@ -184,30 +205,52 @@ class Preconditioned(Importance):
             "curvature": "exact" if members * self.loss.rank <= allowed else "sampled",
         }
 
+    def _groups(
+        self, allowed: int, draw: np.random.Generator
+    ) -> Iterator[tuple[gw.Data, int, Any]]:
+        """Yield members with the number of directions that each gives, and their weights.
+
+        If not all directions are `allowed`, members with larger gradients give more: where a
+        classifier is sure, its loss is flat.
+        """
+        members, rank = len(self.corpus), self.loss.rank
+        if members * rank <= allowed:
+            yield self.corpus, rank, np.full(members, 1 / members)
+            return
+        sizes = torch.cat([paired(each, each) for each in self._members()]).sqrt().cpu().numpy()
+        due = np.nan_to_num(sizes / (sizes.mean() or 1), posinf=0).astype(float) + 0.1
+        for _ in range(8):  # What one member cannot take goes to the others.
+            due = np.minimum(due * allowed / due.sum(), rank)
+        counts = np.diff((np.append(0, due.cumsum()) + draw.random()).astype(int)).clip(max=rank)
+        for each in np.unique(counts[counts > 0]).tolist():
+            own = np.flatnonzero(counts == each)
+            yield self.corpus.take(own), each, 1 / (members * np.minimum(due[own], 1))
+
     def _directions(self, allowed: int, draw: np.random.Generator) -> Iterator[Blocks]:
-        """Yield U: every direction of every member, or else at most `allowed` random mixtures."""
-        rows, members, rank = self.corpus, len(self.corpus), self.loss.rank
-        if members > allowed:
-            rows, members = rows.take(np.sort(draw.permutation(members)[:allowed])), allowed
-        each = min(allowed // members, rank)
-        for piece in self.pieces(rows, self.width * each):
-            signs = draw.integers(2, size=(len(piece), each, rank)) * 2.0 - 1
-            mixes = np.eye(rank)[None].repeat(len(piece), 0) if each == rank else signs / each**0.5
+        """Yield U: all directions of a member, or random mixtures of them."""
+        rank = self.loss.rank
 
-            def run(some: slice, piece: gw.Data = piece, mixes: Any = mixes) -> Blocks:
-                output, back = self.stages[0][0].forward((part := piece.take(some)).x)
-                root = self.loss.root(output, part)
-                scaled = wide(output).new_tensor(mixes[some] / members**0.5)
-                return gw.tree.concat([back(root(mix)) for mix in scaled.unbind(1)])
+        def run(piece: gw.Data, mixes: Tensor, some: slice) -> Blocks:
+            output, back = self.stages[0][0].forward((part := piece.take(some)).x)
+            root = self.loss.root(output, part)
+            return gw.tree.concat(
+                [back(root(mix)) for mix in mixes[some].to(wide(output)).unbind(1)]
+            )
 
-            yield from self.model.in_batches(run, len(piece), piece.x)
+        for rows, each, weights in self._groups(allowed, draw):
+            end = 0
+            for piece in self.pieces(rows, self.wide * each + each * rank):
+                shape = len(piece), each, rank
+                mixes = np.eye(rank) if each == rank else draw.choice([-1, 1], shape) / each**0.5
+                mixes = mixes * weights[end : (end := end + len(piece)), None, None] ** 0.5
+                passes = functools.partial(run, piece, torch.from_numpy(mixes))
+                yield from self.model.in_batches(passes, len(piece), piece.x)
 
-    def gradients(self, rows: gw.Data) -> Blocks:
-        """Give the gradients flat, or with their part in U's span as one more block."""
-        found = super().gradients(rows)
+    def expanded(self, gradients: Blocks) -> Blocks:
+        """Give the gradients flat, or with their products with U as one more block."""
         if self.dense:
-            return [whole(flattened(found))]
-        return [*found, whole(products(found, self.basis))]
+            return [whole(flattened(gradients))]
+        return [*gradients, whole(products(gradients, self.basis))]
 
     def query(self, gradients: Blocks) -> Blocks:
         """Apply the inverse, on the side of the explained rows."""

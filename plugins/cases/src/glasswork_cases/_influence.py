@@ -30,7 +30,7 @@ class ByGradients(WithCorpus):
     layer: str | None = gw.setting(None, "Use only the encoder: the parameters up to this layer.")
     parameters: str | Sequence[str] | None = gw.setting(
         None,
-        "The layers or parameters to use. By default all, or a large network's plain linear layers.",
+        "The layers or parameters to use. By default all, or a large network's linear head.",
     )
     positive: Any = gw.setting(None, "The value of y that is class 1, where nothing else tells.")
 

@@ -101,7 +101,7 @@ def counterfactuals(result: "Counterfactuals", figure: Figure, row: int | None) 
     shown = range(count if row is not None else min(count, _MOST_ANSWERS))
     pairs = [(i, name, k) for i, name in rows for k in shown if valid[i, k] or not k]
     if result.inputs.ndim > 2:
-        figure.set_size_inches(8, 2.5 * len(pairs := pairs[:_MOST_ROWS]))
+        figure.set_size_inches(8, 2.8 * len(pairs := pairs[:_MOST_ROWS]))
         for (i, name, k), axes in zip(
             pairs, figure.subplots(len(pairs), 3, squeeze=False), strict=True
         ):
@@ -109,9 +109,11 @@ def counterfactuals(result: "Counterfactuals", figure: Figure, row: int | None) 
             paint(axes[0], old)
             paint(axes[1], new, like=old)
             paint(axes[2], new - old, signed=True)
-            axes[0].set_title(f"{name}: {result.diagnostics['before'][i]:.2g}")
+            axes[0].set_title(f"{name}\ntarget at {result.diagnostics['before'][i]:.2g}")
             axes[1].set_title(
-                f"{result.goals[i][-40:]}: {after[i, k]:.2g}" if valid[i, k] else "none found"
+                f"{result.goals[i][:40]}\ntarget at {after[i, k]:.2g}"
+                if valid[i, k]
+                else "none found"
             )
             axes[2].set_title("change")
         return

@@ -29,96 +29,96 @@ class Problem:
         free: (N, F) marks the cells that may change.
         scale: (F,) changes that count as a distance of 1.
         allowed: For each category, (N, levels) marks those to which it may change.
+        rarity: For each category, the share of reference rows that lack each level.
     """
 
     def __init__(self, method: "Counterfactual", inputs: kit.Inputs, features: Features) -> None:
         self.inputs, self.sparsity, self.diversity = inputs, method.sparsity, method.diversity
-        self.like = inputs.tensors[0]
+        self.features, self.like = features, inputs.tensors[0]
         self.flat = flat = wide(self.like).flatten(1)
-        shape = [-1 if axis == features.axis else 1 for axis in range(self.like.ndim)]
-
-        def cells(values: Any) -> Tensor:
-            """Give each of the input's P numbers its feature's value."""
-            spread = torch.tensor(values, device=flat.device).view(shape)
-            return spread.expand_as(self.like[:1]).reshape(1, -1)
-
-        def marked(setting: str) -> Tensor:
-            given = getattr(method, setting)
-            if not len(np.shape(given)) or not str(
-                getattr(given, "dtype", np.asarray(given).dtype)
-            ).endswith("bool"):
-                return cells(
-                    np.isin(range(len(features.names)), features.positions(given, setting))
-                )
-            mask = torch.as_tensor(
-                given if isinstance(given, Tensor) else np.array(given), device=flat.device
-            )
-            try:
-                return mask.expand_as(self.like[:1]).reshape(1, -1)
-            except RuntimeError as error:
-                raise gw.SettingsError(
-                    f"{setting}= has shape {tuple(mask.shape)}, but a row has shape {tuple(self.like.shape[1:])}."
-                ) from error
-
-        fixed, self.reference = marked("fixed"), features.reference
-        held, self.unfixed = fixed | ~flat.isfinite(), int((~fixed).sum())
-        self.unbounded = bool(np.isinf([features.low, features.high]).any())
-        low, high, scale = (
-            cells(v).to(flat) for v in (features.low, features.high, features.scale)
-        )
-        low = torch.where(marked("increase"), low.maximum(flat), low)
-        high = torch.where(marked("decrease"), high.minimum(flat), high)
-        self.columns = [flat.new_tensor(c.columns, dtype=torch.long) for c in features.categories]
-        self.patterns = [flat.new_tensor(c.patterns) for c in features.categories]
-        self.numeric = torch.ones_like(held[0])
-        self.allowed = []
-        for columns, patterns in zip(self.columns, self.patterns, strict=True):
-            self.numeric[columns] = False
-            inside = (patterns >= low[:, None, columns]) & (patterns <= high[:, None, columns])
-            same = patterns == flat[:, None, columns]
-            may = (same | (inside & ~held[:, None, columns])).all(2) & ~same.all(2)
-            self.allowed.append(may)
-        self.numbers = int(self.numeric.sum())
-        self.origin = self.encode(flat)
-        self.whole = cells(features.whole)[0, self.numeric]
-        low, high = low[:, self.numeric], high[:, self.numeric]
-        self.low, self.high = (
-            low.ceil().where(self.whole, low),
-            high.floor().where(self.whole, high),
-        )
-        movable = ~held[:, self.numeric] & (self.low <= self.high)
+        self.fixed = self._marked(method.fixed, "fixed")
+        low, high = self._cells(features.low).to(flat), self._cells(features.high).to(flat)
+        low = torch.where(self._marked(method.increase, "increase"), low.maximum(flat), low)
+        high = torch.where(self._marked(method.decrease, "decrease"), high.minimum(flat), high)
+        held, scale = self.fixed | ~flat.isfinite(), self._cells(features.scale)[0].to(flat)
+        self._categorise(held, low, high)
+        numeric, self.origin = self.numeric, self.encode(flat)
+        self.whole = self._cells(features.whole)[0, numeric]
+        self.low = low[:, numeric].ceil().where(self.whole, low[:, numeric])
+        self.high = high[:, numeric].floor().where(self.whole, high[:, numeric])
+        movable = ~held[:, numeric] & (self.low <= self.high)
         self.free = torch.cat([movable, *(may.any(1, keepdim=True) for may in self.allowed)], 1)
-        self.scale = torch.cat([scale[0, self.numeric], flat.new_ones(len(self.columns))])
+        self.scale = torch.cat([scale[numeric], *(scale[own[:1]] for own in self.columns)])
         self.nominal = torch.arange(len(self.scale), device=flat.device) >= self.numbers
         self.most_changes = method.most_changes or len(self.scale)
-        self.owner = self.numeric.cumsum(0) - 1
-        for number, columns in enumerate(self.columns):
-            self.owner[columns] = self.numbers + number
+
+    def _cells(self, values: Any) -> Tensor:
+        """Give each of the input's numbers its feature's value, as (1, P)."""
+        shape = [-1 if axis == self.features.axis else 1 for axis in range(self.like.ndim)]
+        spread = torch.tensor(values, device=self.flat.device).view(shape)
+        return spread.expand_as(self.like[:1]).reshape(1, -1)
+
+    def _marked(self, given: Any, setting: str) -> Tensor:
+        """Read a list of features, or a mask of a row, as (1, P) marks."""
+        mask = np.array(given.cpu().numpy() if isinstance(given, Tensor) else given)
+        if mask.dtype != bool:
+            positions = self.features.positions(given, setting)
+            return self._cells(np.isin(np.arange(len(self.features.names)), positions))
+        try:
+            row = np.broadcast_to(mask, self.like[:1].shape)
+        except ValueError as error:
+            raise gw.SettingsError(
+                f"{setting}= has shape {mask.shape}, but a row has {tuple(self.like.shape[1:])}."
+            ) from error
+        return torch.tensor(row.reshape(1, -1), device=self.flat.device)
+
+    def _categorise(self, held: Tensor, low: Tensor, high: Tensor) -> None:
+        """Find the levels that each row may take, and the cell that each column comes from."""
+        flat, categories = self.flat, self.features.categories
+        self.columns = [flat.new_tensor(c.columns, dtype=torch.long) for c in categories]
+        self.patterns = [flat.new_tensor(c.patterns) for c in categories]
+        self.numeric = torch.ones_like(held[0])
+        self.numeric[[column for c in categories for column in c.columns]] = False
+        self.numbers, self._owner = int(self.numeric.sum()), self.numeric.cumsum(0) - 1
+        self._levels = flat.new_zeros(max([1, *map(len, self.patterns)]), flat.shape[1])
+        self.allowed, self.rarity = [], []
+        seen = (
+            flat[:0]
+            if (rows := self.features.reference) is None
+            else rows[:: len(rows) // 2000 + 1]
+        )
+        for number, (columns, patterns) in enumerate(zip(self.columns, self.patterns, strict=True)):
+            self._owner[columns] = self.numbers + number
+            self._levels[: len(patterns), columns] = patterns
+            inside = (patterns >= low[:, None, columns]) & (patterns <= high[:, None, columns])
+            same = patterns == flat[:, None, columns]
+            self.allowed.append((same | (inside & ~held[:, None, columns])).all(2) & ~same.all(2))
+            self.rarity.append(
+                (patterns != seen[:, None, columns]).any(2).sum(0) / max(len(seen), 1)
+            )
 
     def encode(self, flat: Tensor) -> Tensor:
         """Turn (n, P) inputs into (n, F) cells."""
         levels = []
         for columns, patterns in zip(self.columns, self.patterns, strict=True):
             same = (flat[:, None, columns] == patterns).all(2)
-            levels.append(
-                (same * torch.arange(1, len(patterns) + 1, device=flat.device)).sum(1, True) - 1
-            )
+            numbers = torch.arange(1, len(patterns) + 1, device=flat.device)
+            levels.append((same * numbers).sum(1, keepdim=True) - 1)
         return torch.cat([flat[:, self.numeric].nan_to_num(0, 0, 0), *levels], 1)
 
     def decode(self, points: Tensor, rows: Tensor) -> Tensor:
         """Turn (n, F) cells that stand in for `rows` into the model's input."""
-        values = points.index_select(1, self.owner) if self.columns else points
-        for number, (columns, patterns) in enumerate(zip(self.columns, self.patterns, strict=True)):
-            if len(patterns):
-                values[:, columns] = patterns[points[:, self.numbers + number].long()]
-        changed = points != self.origin[rows]
-        changed = changed.index_select(1, self.owner) if self.columns else changed
+        values, changed = points, points != self.origin[rows]
+        if self.columns:
+            values, changed = (each.index_select(1, self._owner) for each in (values, changed))
+            levels = values.clamp(0, len(self._levels) - 1).long()
+            values = values.where(self.numeric, self._levels.gather(0, levels))
         return values.where(changed, self.flat[rows]).to(self.like).view(-1, *self.like.shape[1:])
 
     def distances(self, points: Tensor, others: Tensor) -> Tensor:
         """Give the distance in each cell."""
-        apart = (points - others).abs() / self.scale
-        return apart.sign().where(self.nominal, apart) if self.columns else apart
+        apart = (points - others).abs()
+        return (apart.sign().where(self.nominal, apart) if self.columns else apart) / self.scale
 
     def costs(self, points: Tensor, origin: Tensor) -> Tensor:
         """Give each cell's distance, plus the price of changing it at all."""

@@ -16,7 +16,7 @@ from glasswork_cases._goal import Goal
 from glasswork_cases._problem import Problem
 
 _RUNGS, _RUNGS_IF_UNBOUNDED, _REACH_IF_UNBOUNDED = 6, 12, 1000
-_BEAM, _SPARE = 4, 2
+_BEAM, _SPARE, _DEEPEST = 4, 2, 128
 _HALVINGS, _WORTH_SAVING = 11, 1e-6
 
 
@@ -55,13 +55,13 @@ class Moves:
         reach = _REACH_IF_UNBOUNDED * origin.abs().maximum(scale)
         room = ends.where(ends.isfinite(), ends.sign() * reach)
         first = (scale / 4).maximum(problem.whole[:, None].to(scale)).minimum(room.abs() / 8)
-        self.rungs = _RUNGS_IF_UNBOUNDED if problem.unbounded else _RUNGS
+        self.rungs = _RUNGS if problem.features.bounded else _RUNGS_IF_UNBOUNDED
         powers = torch.linspace(1, 0, self.rungs, device=device)
         steps = room[..., None] * (first / room.abs()).nan_to_num()[..., None] ** powers
         cell = torch.arange(numbers, device=device).repeat_interleave(2 * self.rungs)
         values = problem.snap((origin[..., None] + steps).flatten(1), rows[:, None], cell)
         distances = (values - problem.origin[rows][:, cell]).abs() / problem.scale[cell]
-        ladders = distances.view(len(rows), -1, self.rungs)
+        ladders = distances.view(len(rows), 2 * numbers, self.rungs)
         inner = torch.nn.functional.pad(ladders[..., :-1], (1, 0)).flatten(1)
         allowed = torch.cat([distances > inner, *(may[rows] for may in problem.allowed)], 1)
         sizes = cell.new_tensor([len(patterns) for patterns in problem.patterns])
@@ -71,13 +71,23 @@ class Moves:
         self.ladders = len(cell)
         self.cell = torch.cat([cell, numbers + torch.repeat_interleave(sizes)])
         self.value = torch.cat([values, *levels], 1)
-        ones = torch.ones_like(self.value[:, self.ladders :])
-        self.cost = (torch.cat([distances, ones], 1) + problem.sparsity).where(allowed, torch.inf)
-        self.inner = (torch.cat([inner, ones], 1) + problem.sparsity).where(allowed, torch.inf)
+        # Of levels that would do equally well, the commonest is taken.
+        rarity = torch.cat([scale[:0, 0], *problem.rarity])
+        jumps = (1 + 1e-3 * rarity) / problem.scale[self.cell[self.ladders :]]
+        self.cost, self.inner = (
+            (torch.cat([part, jumps.expand(len(rows), -1)], 1) + problem.sparsity).where(
+                allowed, torch.inf
+            )
+            for part in (distances, inner)
+        )
+
+    def _ladders(self, tensor: Tensor) -> Tensor:
+        shape = (*tensor.shape[:2], self.ladders // self.rungs, self.rungs)
+        return tensor[..., : self.ladders].view(shape)
 
     def before(self, margins: Tensor, parents: Tensor) -> Tensor:
         """Give for (n, B, M) margins those at the last rung before that was tried."""
-        ladders = margins[..., : self.ladders].unflatten(2, (-1, self.rungs))
+        ladders = self._ladders(margins)
         rungs = [parents[..., None].expand(ladders.shape[:3])]
         for rung in ladders.unbind(3)[:-1]:
             rungs.append(rung.where(rung.isfinite(), rungs[-1]))
@@ -86,7 +96,7 @@ class Moves:
 
     def best(self, keys: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Give the least of (n, B, M) keys, one a ladder at most, with their beams and moves."""
-        least, rung = keys[..., : self.ladders].unflatten(2, (-1, self.rungs)).min(3)
+        least, rung = self._ladders(keys).min(3)
         moves = torch.arange(keys.shape[2], device=keys.device)
         rest = moves[self.ladders :].expand(*keys.shape[:2], -1)
         moves = torch.cat([rung + moves[: self.ladders : self.rungs], rest], 2)
@@ -139,7 +149,7 @@ class Search:
         """Search from the rows, level by level."""
         moves, beam, margins = self.moves, self.origin, self.start
         costs = torch.zeros_like(margins)
-        for depth in range(min(self.problem.most_changes, beam.shape[2])):
+        for depth in range(min(self.problem.most_changes, beam.shape[2], _DEEPEST)):
             bound = self.ranks[:, self.count - 1, None, None]
             untouched = (beam == self.origin).index_select(2, moves.cell)
             tried = untouched & (costs[..., None] + moves.inner[:, None] < bound)
@@ -218,8 +228,8 @@ class Search:
             values[number, 1:] = problem.snap(
                 drawn, self.rows[which[number] // slots, None], cell[number, None]
             )
-            saved = ((now - home).abs() - (values - home).abs()) / problem.scale[cell, None]
-            saved = saved.where(number[:, None], 1) + problem.sparsity * (values == home)
+            saved = ((now - home).abs() - (values - home).abs()).where(number[:, None], 1)
+            saved = saved / problem.scale[cell, None] + problem.sparsity * (values == home)
             new = (saved > _WORTH_SAVING) & (values != torch.cat([now, values[:, :-1]], 1))
             line, step = new.nonzero().unbind(1)
             tried = which[line], cell[line], values[line, step]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import attrs
+import torch
 
 import glasswork as gw
 from glasswork_cases._corpus import Embedded, Latent, Roster, WithCorpus, blocks
@@ -79,6 +80,7 @@ class SimplEx(Latent, WithCorpus):
             return result
         mixtures = points + found["shift"] + corpus.centre
         projections = project(space, self.corpus, result, mixtures, data, self.baseline, self.steps)
-        sums = [sum(leaf.sum() for leaf in gw.tree.leaves(each.values)) for each in projections]
-        diagnostics = {**result.diagnostics, "projection_sum": gw.tree.pad([s[None] for s in sums])}
+        parts = (gw.tree.leaves(each.values) for each in projections)
+        sums = torch.stack([torch.cat([leaf.flatten() for leaf in part]).sum() for part in parts])
+        diagnostics = {**result.diagnostics, "projection_sum": sums}
         return attrs.evolve(result, projections=projections, diagnostics=diagnostics)

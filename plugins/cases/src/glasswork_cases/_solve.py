@@ -9,7 +9,7 @@ from torch import Tensor
 import glasswork as gw
 from glasswork import kit
 from glasswork_cases._changes import Counterfactuals
-from glasswork_cases._descent import descend
+from glasswork_cases._descent import descend, differentiable
 from glasswork_cases._features import Features
 from glasswork_cases._goal import Goal
 from glasswork_cases._problem import Problem
@@ -19,7 +19,8 @@ from glasswork_cases._tables import search
 if TYPE_CHECKING:
     from glasswork_cases._counterfactual import Counterfactual
 
-_MOST_SEARCHED = 128  # Features that may change. Past this, and without categories, gradients lead.
+_FEW = 128  # Numbers that may change. Past this, gradients lead.
+_MOST_SEARCHED = 4096  # Numbers in a row that can be searched without gradients.
 _MOST_REFERENCE = 2**24  # Numbers read from the reference rows.
 
 
@@ -51,6 +52,18 @@ def _reference(method: "Counterfactual", model: gw.Model, like: Tensor) -> Tenso
     return gw.tree.pad(parts)
 
 
+def _by_gradients(problem: Problem) -> bool:
+    """Choose between following gradients and searching."""
+    small = problem.flat.shape[1] <= _MOST_SEARCHED
+    if small and (problem.numeric & ~problem.fixed).sum() <= _FEW:
+        return False
+    if not (possible := differentiable(problem)) and not small:
+        raise gw.ModelError(
+            f"The model's output has no gradient, which rows of over {_MOST_SEARCHED} numbers need."
+        )
+    return possible
+
+
 def solve(method: "Counterfactual", model: gw.Model, data: gw.Data) -> Counterfactuals:
     """Explain one batch."""
     with torch.no_grad():
@@ -61,18 +74,17 @@ def solve(method: "Counterfactual", model: gw.Model, data: gw.Data) -> Counterfa
         )
     output = inputs.model.predict(inputs.x)
     require_finite(output.clamp(min=-1e4), data, "the rows")  # A log probability may be -inf.
-    goal, problem = (
-        Goal.of(model, data, output, method.target, method.between),
-        Problem(method, inputs, features),
-    )
+    goal = Goal.of(model, data, output, method.target, method.between)
+    problem = Problem(method, inputs, features)
     everyone, already = torch.arange(len(like), device=like.device), goal.met(output)
-    searched = bool(features.categories) or problem.unfixed <= _MOST_SEARCHED
-    points = problem.origin[:, None].repeat(1, count, 1)
-    if len(rows := everyone[~already & problem.free.any(1)]):
-        if searched:
-            points[rows] = search(problem, goal, output, rows, count, method.samples, method.seed)
-        else:
-            points[rows] = descend(problem, goal, rows, count, method.steps)
+    points, by_gradients = problem.origin[:, None].repeat(1, count, 1), _by_gradients(problem)
+    rows = everyone[~already & problem.free.any(1)]
+    if by_gradients and len(rows):
+        points[rows] = descend(problem, goal, rows, count, method.steps)
+        unmoved = (points[rows, 0] == problem.origin[rows]).all(1)
+        rows = rows[unmoved & problem.free[rows, problem.numbers :].any(1)]  # A category may help.
+    if len(rows):
+        points[rows] = search(problem, goal, output, rows, count, method.samples, method.seed)
     values = torch.stack([problem.decode(each, everyone) for each in points.unbind(1)], 1)
     outputs = [inputs.model.predict(inputs.swapped([each])) for each in values.unbind(1)]
     valid = torch.stack([goal.met(each) for each in outputs], 1)
@@ -89,7 +101,7 @@ def solve(method: "Counterfactual", model: gw.Model, data: gw.Data) -> Counterfa
         "changes": kept((distances > 0).sum(2) * valid),
         "before": before.cpu(),
         "after": kept(after),
-        "solver": "search" if searched else "gradients",
+        "solver": "gradients" if by_gradients else "search",
     }
     if method.reference is None and like.ndim == 2:
         diagnostics["note"] = (

@@ -29,13 +29,15 @@ def _through_input(layer: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return (layer.input(arguments[0]), *arguments[1:])
 
 
-def _last_linear(calls: list[gw.LayerCall]) -> gw.LayerCall | None:
-    """Find the last linear layer that the default output depends on."""
+def _last_linear(calls: list[gw.LayerCall]) -> str | None:
+    """Give the address of the last linear layer that the default output depends on."""
+    if issubclass(calls[-1].type, nn.Linear):
+        return ""
     needed = set(calls[-1].sources or ())
     for call in reversed(calls[:-1]):
         if call.address in needed:
             if issubclass(call.type, nn.Linear):
-                return call
+                return call.address
             needed.update(call.sources or ())
     return None
 
@@ -55,15 +57,18 @@ class Space:
         self.name, self._pool = layer or "the output", pool
         self._site = None if layer is None else kit.sites(model, x, layer)[0]
         encoder = model.kind == "embedding" or isinstance(model, gw.Body)
-        if layer is None and not encoder and (last := _last_linear(model.trace(x))):
+        last = None if layer is not None or encoder else _last_linear(model.trace(x))
+        if last is not None:
             # Only outputs can be addressed, so the layer's input is sent through one more layer.
-            name, mark, number = last.address.partition("#")
+            name, mark, number = last.partition("#")
             linear = model.module.get_submodule(name)
             linear.add_module("input", nn.Identity())
             linear.register_forward_pre_hook(_through_input)
-            self._site = kit.Site(f"{name}.input{mark}{number}")
-            self.name = f"the input of {last.address}"
-        self.body, self.head = model.split(self._site.layer) if self._site else (model, None)
+            self._site = kit.Site(f"{name}.input{mark}{number}".lstrip("."))
+            self.name = f"the input of {last or 'the model'}"
+        halves = model.split(self._site.layer) if self._site else (model, None)
+        self.body: gw.Model = halves[0]
+        self.head: gw.Model | None = halves[1]
 
     def vectors(self, activation: Tensor, x: Any) -> Tensor:
         """Average the activation for the inputs `x` over its positions, or flatten it."""

@@ -97,7 +97,9 @@ class _Starts:
         most = draw.integers(1, 2 * width + 1, (_ROUND, 1))
         most[_ROUND // 2 :] = draw.geometric(0.6, (_ROUND // 2, 1))
         self.most, self.donors = make(most).clamp(max=problem.most_changes), problem.origin[:0]
-        if (rows := problem.reference) is not None and rows[0].numel() == problem.flat.shape[1]:
+        if (rows := problem.features.reference) is not None and rows[
+            0
+        ].numel() == problem.flat.shape[1]:
             self.donors = problem.encode(
                 rows[draw.integers(len(rows), size=_ROUND // 4)].flatten(1)
             )
