@@ -240,6 +240,16 @@ def test_other_files_are_refused_by_name(path):
         gw.load(path.with_name("missing"))
 
 
+def test_a_new_file_has_the_usual_permissions_and_a_replaced_one_keeps_its_own(tmp_path):
+    (usual := tmp_path / "usual").touch()
+    gw.save([1], path := tmp_path / "saved.glass")
+    assert path.stat().st_mode == usual.stat().st_mode
+    path.chmod(0o600)
+    kept = path.stat().st_mode
+    gw.save([2], path)
+    assert path.stat().st_mode == kept
+
+
 def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch):
     def interrupted(tensors, draft, header):
         draft.write_bytes(b"half")

@@ -291,3 +291,11 @@ def test_device_works_on_a_copy():
 def test_any_number_of_batches_is_joined_in_order(rows):
     x = np.arange(rows, dtype=float)[:, None]
     assert gw.wrap(nn.Identity(), batch_size=1).predict(x).flatten().tolist() == list(range(rows))
+
+
+def test_a_single_named_label_is_a_target():
+    layer, x = nn.Linear(3, 1), torch.randn(2, 3)
+    model = gw.wrap(layer, multilabel=True, classes=["fluid"])
+    result = gw.explain("saliency", model, x, target="fluid", absolute=False)
+    assert torch.equal(result.values, layer.weight.expand(2, 3))
+    assert result.labels == [["fluid"], ["fluid"]]

@@ -31,11 +31,13 @@ def replacing(path: str | PathLike[str]) -> Iterator[Path]:
     final = Path(path).resolve()
     draft = final.with_name(f".{secrets.token_hex(8)}.draft")
     try:
+        draft.touch()
+        mode = (final if final.is_file() else draft).stat().st_mode
+        draft.chmod(0o600)
         yield draft
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
-        if final.is_file():
-            draft.chmod(final.stat().st_mode)
+        draft.chmod(mode)
         draft.replace(final)
     except (OSError, safetensors.SafetensorError) as error:
         reason = error if final.parent.is_dir() else f"there is no folder {final.parent}"

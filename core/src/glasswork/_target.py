@@ -153,7 +153,8 @@ class Target:
 def _per_class(spec: Output, output: Tensor) -> Tensor:
     """Give a classifier with one output a column for each of its two classes."""
     output = output.unsqueeze(1) if output.ndim == 1 else output
-    if output.shape[-1] > 1 or spec.kind in ("values", "embedding"):
+    one_label = spec.multilabel and len(spec.classes or ()) == 1
+    if output.shape[-1] > 1 or one_label or spec.kind in ("values", "embedding"):
         return output
     if spec.kind == "probabilities":
         return torch.cat([1 - output, output], -1)
