@@ -5,6 +5,9 @@ Its `CASES` maps a method's `name` or `verb:name` to a function that gives its c
 """
 
 import importlib
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,3 +36,48 @@ def test_every_plugin_loads():
 @pytest.mark.parametrize("method", gw.methods(), ids=lambda m: f"{m.plugin}-{m.verb}-{m.name}")
 def test_method_conforms(method):
     CHECKS[method.verb](method.cls, **case_of(method))
+
+
+REOPEN = """
+import pickle, sys, glasswork as gw
+from pathlib import Path
+files = sorted(Path(sys.argv[1]).glob("*.glass"))
+opened = {}
+for file in files:  # First with nothing imported but the core.
+    try:
+        opened[file] = gw.load(file)
+    except gw.FileError as error:
+        assert "base=" in str(error), error
+from tests.test_conformance import shown
+for file in files:
+    base, x = pickle.loads(file.with_suffix(".given").read_bytes())
+    value = opened[file] if file in opened else gw.load(file, base=base)
+    file.with_suffix(".shown").write_bytes(pickle.dumps(shown(value, x)))
+"""
+
+
+def shown(value, x):
+    """Give all that a user reads from a result or a model."""
+    if isinstance(value, gw.Explanation):
+        return [value.to_frame(), dict(value.diagnostics), value.provenance]
+    outputs = {name: value.output(name).predict(x) for name in value.outputs}
+    return [outputs, value.report and shown(value.report, x)]
+
+
+def test_every_result_and_model_opens_whole_in_a_new_process(tmp_path):
+    expected = {}
+    for method in gw.methods():
+        case = dict(zip(("model", "data"), testing.example(), strict=True)) | case_of(method)
+        model, data = case.pop("model"), case.pop("data")
+        x = case.pop("x", data)
+        given = [data] if method.verb == "fit" else [model, data]
+        value = getattr(gw, method.verb)(method.cls, *given, **case)
+        gw.save(value, file := tmp_path / f"{method.verb}-{method.name}.glass")
+        file.with_suffix(".given").write_bytes(pickle.dumps((model, x)))
+        expected[file] = shown(value, x)
+    subprocess.run(
+        [sys.executable, "-c", REOPEN, tmp_path], cwd=Path(__file__).parents[1], check=True
+    )
+    for file, value in expected.items():
+        found = pickle.loads(file.with_suffix(".shown").read_bytes())
+        testing.assert_same(value, found, 1e-5, file.stem)

@@ -27,6 +27,14 @@ net, x = torch.nn.Linear(4, 3), torch.ones(2, 4)
 result = gw.explain("integrated_gradients", net, x, target=1)
 torch.testing.assert_close(result.values, net.weight[1] * x)
 result.report("report.html")
+if "workbench" in sys.argv:
+    import subprocess, urllib.request
+    from glasswork_workbench import page
+    with page.start() as server:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        assert b"Glasswork" in direct.open(server.url).read()
+    listed = subprocess.check_output([f"{sys.prefix}/bin/glasswork", "list"], text=True)
+    assert "saliency" in listed and ("nudge" in listed) == ("nudge" in sys.argv)
 if "nudge" in sys.argv:
     torch.testing.assert_close(gw.explain("nudge", net, x, target=1).values, 0.1 * result.values)
     glasswork.testing.check_explainer("nudge")
