@@ -23,10 +23,14 @@ plugins:
               warnings: false
 nav:
   - index.md
+  - choosing.md
   - models.md
   - data.md
   - pipelines.md
   - files.md
+  - scale.md
+  - command-line.md
+  - page.md
   - Methods:
       - methods/attribution.md
       - methods/gvar.md
@@ -34,6 +38,11 @@ nav:
       - methods/bottleneck.md
       - methods/interventions.md
       - methods/fairness.md
+      - methods/concepts.md
+      - methods/cases.md
+      - methods/masks.md
+      - methods/treatment-effects.md
+      - methods/symbolic.md
   - Extending:
       - extending/tutorial.md
       - extending/how-to.md
