@@ -28,6 +28,7 @@ class DynamicsReport(gw.Explanation):
 
     Attributes:
         table: Each equation and its closest rivals, with `misfit`, `odds` and `fits`.
+        cautions: Reasons to doubt equations that fit.
         names: The variables.
         axes: Time, and the axes of space.
         patches: For a few stretches of the data: the run's label, the positions along each axis,
@@ -35,6 +36,7 @@ class DynamicsReport(gw.Explanation):
     """
 
     table: "pd.DataFrame"
+    cautions: tuple[str, ...]
     names: tuple[str, ...]
     axes: tuple[str, ...]
     patches: tuple[tuple[str, tuple[NDArray[Any], ...], NDArray[Any], NDArray[Any]], ...]
@@ -46,12 +48,11 @@ class DynamicsReport(gw.Explanation):
 
     def __repr__(self) -> str:
         chosen = self.table[self.table["chosen"]]
-        return "\n".join(
-            equation
-            if fits
-            else f"No short equation fits (misfit {misfit:.3g}). The closest: {equation}"
-            for equation, fits, misfit in chosen[["equation", "fits", "misfit"]].to_numpy()
-        )
+        lines = [
+            text if fits else f"No short equation fits (misfit {misfit:.3g}). The closest: {text}"
+            for text, fits, misfit in chosen[["equation", "fits", "misfit"]].to_numpy()
+        ]
+        return "\n".join([*lines, *self.cautions])
 
     def to_frame(self) -> "pd.DataFrame":
         """List the equations, each followed by its closest rivals."""
@@ -145,11 +146,11 @@ class Dynamics(gw.Model):
         """
         from scipy.integrate import solve_ivp
 
-        state = [((v,), (k,)) for (v,), orders in self.leads for k in range(orders[0])]
+        state: list[Slope] = [((v,), (k,)) for (v,), orders in self.leads for k in range(orders[0])]
         if len(self.axes) > 1 or not set(self.slopes) <= set(state):
             raise gw.ModelError(
                 "solve integrates ordinary equations with their highest derivatives on the left. "
-                "Give these .equations to a solver that takes their boundary conditions."
+                "Give these .equations to a solver that suits them."
             )
         start, time = np.atleast_1d(np.asarray(start, float)), np.asarray(time, float)
         if start.shape[-1] != len(state) or start.ndim > 2 or not np.isfinite(start).all():

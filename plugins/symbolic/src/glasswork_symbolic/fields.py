@@ -160,7 +160,7 @@ def _tables(
 
 def _times(stamps: Array, notes: dict[str, Any]) -> Array:
     """Give times as numbers. Dates and durations become days."""
-    column = pd.Series(stamps).infer_objects()
+    column: Any = pd.Series(stamps).infer_objects()
     if column.dtype.kind not in "mM":
         try:
             return pd.to_numeric(column).to_numpy(float, na_value=np.nan)

@@ -29,7 +29,7 @@ _POWERS = {1: 0, 2: 1, -1: 1.5, 3: 2, -2: 2, 0.5: 2}
 _RARE_SHAPE, _RARE_POWER, _NESTED = 4, 2.5, 3
 
 _COLLINEAR = 1e-6
-_CANCELLING = 300  # No term may be this many times the size of the target.
+_CANCELLING = 3  # Terms up to this many times the size of the target are usual.
 
 
 @attrs.define(eq=False, slots=False, kw_only=True)
@@ -65,7 +65,7 @@ class Problem:
             nats += (_TERM + constant) * (type(weight) is Free)
             for shape, argument, power in factors:
                 nats += _SHAPES.get(shape, _RARE_SHAPE)
-                nats += constant + 2 if type(power) is Free else _POWERS.get(power, _RARE_POWER)
+                nats += constant + 3 if type(power) is Free else _POWERS.get(power, _RARE_POWER)
                 if isinstance(argument, int):
                     nats += self.prices[argument]
                 else:
@@ -124,6 +124,7 @@ class Fit:
         hope: The error that a Gauss-Newton step in the inner constants promises.
         triangle: R of the QR factors of `Problem.columns`, with the slopes times their weights.
         order: For each of those columns, its constant's position in `constants(terms)`.
+        cancelling: The sum of the logs of the factors by which terms are larger than is usual.
     """
 
     problem: Problem
@@ -132,11 +133,12 @@ class Fit:
     hope: float
     triangle: Array
     order: Array
+    cancelling: float
 
     @functools.cached_property
     def length(self) -> float:
-        """The nats of the formula."""
-        return self.problem.length(self.terms)
+        """The nats of the formula. Terms that cancel need more digits, and so count for more."""
+        return self.problem.length(self.terms) + self.cancelling
 
     @functools.cached_property
     def score(self) -> float:
@@ -159,8 +161,8 @@ class Fit:
         jacobian = self.triangle[:, :-1][:, np.argsort(self.order)]
         norms = np.linalg.norm(jacobian, axis=0) + 1e-300
         unit = jacobian / norms
-        inverse: Array = np.linalg.inv(unit.T @ unit + 1e-13 * np.eye(len(norms)))
-        return inverse / norms / norms[:, None]
+        inverse = np.linalg.inv(unit.T @ unit + 1e-13 * np.eye(len(norms)))
+        return np.asarray(inverse / norms / norms[:, None])
 
     def pinned(self, pins: Mapping[int, float]) -> tuple[Sum, float]:
         """Fix some constants, and move the others to make up for it. Also estimate the error."""
@@ -189,13 +191,20 @@ def solve(problem: Problem, terms: Sum) -> Fit | None:
         return None
     if k:
         weights[free] = lapack.dtrtrs(triangle[:k, :k], triangle[:k, -1])[0]
-        if k == len(terms) and (abs(weights) * norms[:k]).max() > _CANCELLING * norms[-1]:
-            return None
+    sizes = np.maximum(abs(weights[free]) * norms[:k] / (_CANCELLING * norms[-1] + 1e-300), 1)
     triangle[:, k:-1] *= weights[owners]
     terms = tuple(Term(type(t.weight)(w), t.factors) for t, w in zip(terms, weights, strict=True))
     order = np.argsort(np.argsort([*free, *owners], kind="stable"))
     left = triangle[k:, -1]
-    return Fit(problem, terms, float(left @ left), float(left[-1] ** 2), triangle, order)
+    return Fit(
+        problem,
+        terms,
+        float(left @ left),
+        float(left[-1] ** 2),
+        triangle,
+        order,
+        float(np.log(sizes).sum()),
+    )
 
 
 def refine(fit: Fit, steps: int = 25) -> Fit:

@@ -1,7 +1,7 @@
 """Formulas as plain data: a sum of terms, each a weight times a product of factors.
 
 A factor is `shape(argument) ** power`, and its argument is a variable's number or another sum.
-These tuples are what files hold, so their layout and the shapes' names must never change.
+Files hold these as bare tuples, so their layout and the shapes' names must never change.
 """
 
 import math
@@ -50,8 +50,8 @@ def summands(argument: int | Sum) -> Sum:
 
 def factors_in(terms: Sum) -> Iterator[Factor]:
     """Yield the factors at every depth."""
-    for term in terms:
-        for factor in term.factors:
+    for _, factors in terms:
+        for factor in map(Factor._make, factors):
             yield factor
             if not isinstance(factor.argument, int):
                 yield from factors_in(factor.argument)
@@ -104,8 +104,8 @@ def with_constants(terms: Sum, values: Iterable[Any]) -> Sum:
     )
 
 
-def substituted(terms: Sequence[Any], arguments: Mapping[int, int | Sum]) -> Sum:
-    """Replace variables by others, or by sums. It also takes the bare tuples of a loaded file."""
+def substituted(terms: Sum, arguments: Mapping[int, int | Sum]) -> Sum:
+    """Replace variables by others, or by sums."""
     return tuple(
         Term(
             weight,

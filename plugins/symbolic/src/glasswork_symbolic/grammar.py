@@ -132,6 +132,10 @@ def curves(inner: Sum, u: Array, shapes: Collection[str], waves: int) -> Iterato
     if low >= 0 and middles[0] > 0:
         hill = np.array([(power, m**power) for power in (1.6, 3, 6) for m in middles])
         grids.append((Factor(PLAIN, _HILL, -1.0), hill))
+    if waves > 16 and {"exp", "sin"} <= set(shapes):
+        grid = [(rate / span, *wave) for rate in (-4, -1.5, 1.5, 4) for wave in phased[:30]]
+        family = Family((Factor("exp", _SCALED), Factor("sin", _AFFINE)), np.array(grid), inner)
+        yield family, family.values(u)
     for factor, grid in grids:
         if factor.shape == PLAIN or factor.shape in shapes:
             family = Family((factor,), np.reshape(grid, (len(grid), -1)), inner)

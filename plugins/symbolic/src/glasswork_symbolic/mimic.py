@@ -37,23 +37,78 @@ _MOST_LISTED, _MOST_SHOWN = 10, 500
 def explain(settings: "SymbolicMetamodel", model: gw.Model, data: gw.Data) -> Metamodel:
     """Run either of the two explainers."""
     queries = Queries.of(model, data, settings.target, settings.samples, settings.seed)
-    columns, spec = queries.columns, queries.target.spec
-    encoder = kit.TableEncoder.fit(queries.fitting.matrix, columns)
+    columns, target, held_out = queries.columns, queries.target, queries.held_out
+    encoder, names = kit.TableEncoder.fit(queries.fitting.matrix, columns), _names(columns)
     expand = encoder.expand.double()
     expand.fill.copy_(expand.fill.new_tensor([float(f"{v:.4g}") for v in expand.fill.tolist()]))
-    names = _names(columns)
-    x = expand(queries.fitting.matrix).numpy().T
-    influence = queries.influence[expand.owners.numpy()] * _shares(x, expand.owners.numpy())
-    references = _references(x, expand.owners.numpy(), settings.ridges)
-    varying = [v for v in np.argsort(-influence, kind="stable").tolist() if np.ptp(x[v]) > 0]
-    varying = [v for v in varying if v not in references]
-    if not varying:
+    x, others = (expand(rows.matrix).numpy().T for rows in (queries.fitting, queries.choosing))
+    with np.errstate(all="ignore"):
+        formulas, chosen = _formulas(
+            settings, queries, x, others, expand.owners.numpy(), model.dtype
+        )
+
+    binary = target.negates and int(target.index) == 1
+    output = attrs.evolve(target.spec, select=None) if binary else gw.Output(kind="values")
+    layers = [
+        Formulas([terms], names, np.array([x.min(1), x.max(1)]), expand, len(columns.names))
+        for terms in formulas
+    ]
+    models = tuple(
+        FormulaModel(
+            nn.Sequential(layer, nn.Flatten(0)),
+            outputs={next(iter(model.outputs)): output},
+            columns=columns,
+            hints=encoder.hints("0"),
+        )
+        for layer in layers
+    )
+    variance = held_out.answers.var() or queries.fitting.answers.var()
+    predictions = [formula.predict(held_out.matrix).numpy() for formula in models]
+    gaps = queries.fitting.matrix.isnan().any(0)[expand.owners].nonzero()[:, 0].tolist()
+    filled = {
+        names[v]: float(expand.fill[v])
+        for v in gaps
+        if v in set().union(*map(variables_in, formulas))
+    }
+    return Metamodel(
+        models=models,
+        fidelities=tuple(1 - _unexplained(own, held_out, variance) for own in predictions),
+        chosen=chosen,
+        needed=settings.fidelity,
+        label=_label(model, target),
+        rows=held_out.matrix[:_MOST_SHOWN],
+        answers=torch.from_numpy(held_out.answers[:_MOST_SHOWN]),
+        dims=("formula",),
+        target=target.record(),
+        diagnostics={
+            "queries": x.shape[1],
+            "held_out_rows": len(held_out.answers),
+            **({"gaps_filled_with": filled} if filled else {}),
+        },
+    )
+
+
+def _formulas(
+    settings: "SymbolicMetamodel",
+    queries: Queries,
+    x: Array,
+    others: Array,
+    owners: Array,
+    dtype: torch.dtype,
+) -> tuple[list[Sum], int]:
+    """Give formulas of rising length, and the position of the chosen one.
+
+    `x` and `others` are the (variables, rows) to fit to and to choose by, and `owners` has each
+    variable's column.
+    """
+    influence = queries.influence[owners] * _shares(x, owners)
+    references = _references(x, owners, settings.ridges)
+    order = np.argsort(-influence, kind="stable").tolist()
+    used = [v for v in order if np.ptp(x[v]) > 0 and v not in references][:_MOST_SEARCHED]
+    if not used:
         raise gw.DataError("All rows of x are the same, so they show nothing of the model.")
-    used = varying[:_MOST_SEARCHED]
-    curved = max(int((influence[used] > 0).sum()), 1)
-    squashed = spec.kind == "probabilities" and "logistic" in settings.functions
-    precision = torch.finfo(model.dtype).eps
-    origin = origins(x[used])
+    curved, origin = max(int((influence[used] > 0).sum()), 1), origins(x[used])
+    squashed = queries.target.spec.kind == "probabilities" and "logistic" in settings.functions
 
     def finished(terms: Sum) -> Sum:
         terms = substituted(unshifted(terms, origin), dict(enumerate(used)))
@@ -61,56 +116,17 @@ def explain(settings: "SymbolicMetamodel", model: gw.Model, data: gw.Data) -> Me
             return (Term(float(f"{expit(sum(term.weight for term in terms)):.7g}")),)
         return (Term(1.0, (Factor("logistic", terms),)),) if squashed else terms
 
-    def error(terms: Sum) -> float:
-        return _unexplained(calculus.total(finished(terms), others)[0], queries.choosing, variance)
-
-    others, variance = expand(queries.choosing.matrix).numpy().T, queries.fitting.answers.var()
-    with np.errstate(all="ignore"):
-        points = np.ascontiguousarray(x[used] - origin[:, None])
-        fits = _search(settings, points, queries.fitting.answers, curved, squashed, precision)
-        fits = [fit for fit in fits if size(finished(fit.terms)) <= settings.length]
-        front, chosen = _choose(fits, [error(fit.terms) for fit in fits], settings.fidelity)
-        formulas = [finished(rounded(fit).terms) for fit in front]
-    sizes = [*map(size, formulas), math.inf]  # Rounding a weight to 1 shortens a formula.
-    kept = [i for i in range(len(front)) if i == chosen or sizes[i] < min(sizes[i + 1 :])]
-    formulas, chosen = [formulas[i] for i in kept], kept.index(chosen)
-
-    binary = queries.target.negates and int(queries.target.index) == 1
-    output = attrs.evolve(spec, select=None) if binary else gw.Output(kind="values")
-    ranges = np.array([x.min(1), x.max(1)])
-    models = tuple(
-        FormulaModel(
-            nn.Sequential(
-                Formulas([terms], names, ranges, expand, len(columns.names)), nn.Flatten(0)
-            ),
-            outputs={next(iter(model.outputs)): output},
-            columns=columns,
-            hints=encoder.hints("0"),
-        )
-        for terms in formulas
-    )
-    held_out = queries.held_out
-    spread = held_out.answers.var() or variance
-    fidelities = [
-        1 - _unexplained(m.predict(held_out.matrix).numpy(), held_out, spread) for m in models
-    ]
-    gaps = queries.fitting.matrix.isnan().any(0)[expand.owners].nonzero()[:, 0].tolist()
-    filled = sorted(set(gaps) & set().union(*map(variables_in, formulas)))
-    notes = (
-        {"gaps_filled_with": {names[v]: float(expand.fill[v]) for v in filled}} if filled else {}
-    )
-    return Metamodel(
-        models=models,
-        fidelities=tuple(fidelities),
-        chosen=chosen,
-        needed=settings.fidelity,
-        label=_label(model, queries.target),
-        rows=held_out.matrix[:_MOST_SHOWN],
-        answers=torch.from_numpy(held_out.answers[:_MOST_SHOWN]),
-        dims=("formula",),
-        target=queries.target.record(),
-        diagnostics={"queries": x.shape[1], "held_out_rows": len(held_out.answers), **notes},
-    )
+    points, y = np.ascontiguousarray(x[used] - origin[:, None]), queries.fitting.answers
+    errors = {
+        fit: _unexplained(calculus.total(terms, others)[0], queries.choosing, y.var())
+        for fit in _search(settings, points, y, curved, squashed, torch.finfo(dtype).eps)
+        if size(terms := finished(fit.terms)) <= settings.length
+    }
+    best = _choose(errors, settings.fidelity)
+    front = {fit: finished(rounded(fit).terms) for fit in _front(errors, best)}
+    sizes = [*map(size, front.values()), math.inf]  # Rounding a weight to 1 shortens a formula.
+    kept = [fit for i, fit in enumerate(front) if fit is best or sizes[i] < min(sizes[i + 1 :])]
+    return [front[fit] for fit in kept], kept.index(best)
 
 
 def _names(columns: gw.Columns) -> list[str]:
@@ -189,32 +205,43 @@ def _search(
     search.start_from_sums()
     if not settings.ridges:
         search.start(seeds.linked(grammar.monomials(x) + grammar.powers(x), x, y, grammar.shapes))
-    search.run(grammar.bank(x), settings.effort * _BUDGET, np.random.default_rng(settings.seed))
+    with gw.progress(settings.name, None) as advance:
+        search.run(
+            grammar.bank(x),
+            settings.effort * _BUDGET,
+            np.random.default_rng(settings.seed),
+            advance,
+        )
     return search.ranked()
 
 
-def _choose(fits: list[Fit], errors: list[float], fidelity: float) -> tuple[list[Fit], int]:
-    """List the fits that no shorter one beats on fresh queries, and choose one of them.
+def _is_exact(fit: Fit, error: float) -> bool:
+    return fit.misfit < 1 and error < _ENOUGH
+
+
+def _choose(errors: dict[Fit, float], fidelity: float) -> Fit:
+    """Choose a fit by the share of the variance that it leaves unexplained on fresh queries.
 
     Of those that are safely within `fidelity`, or else closest to it, the choice has the least
     description length, unless a formula not much longer is exact.
     """
-    cost = {
-        fit: _EVIDENCE_TO_CHOOSE / 2 * math.log(error + _ENOUGH) + fit.length
-        for fit, error in zip(fits, errors, strict=True)
-    }
-    error_of = dict(zip(fits, errors, strict=True))
-    close = max(0.8 * (1 - fidelity), 1.03 * min(errors))
-    best = min((fit for fit in fits if error_of[fit] <= close), key=cost.__getitem__)
-    exact = [f for f in fits if f.misfit < 1 and error_of[f] < _ENOUGH]
+    close = max(0.8 * (1 - fidelity), 1.03 * min(errors.values()))
     best = min(
-        (f for f in exact if f.length < 2 * best.length + 10), key=lambda f: f.score, default=best
+        (fit for fit, error in errors.items() if error <= close),
+        key=lambda fit: _EVIDENCE_TO_CHOOSE / 2 * math.log(errors[fit] + _ENOUGH) + fit.length,
     )
+    exact = [
+        f for f, error in errors.items() if _is_exact(f, error) and f.length < 2 * best.length + 10
+    ]
+    return min(exact, key=lambda fit: fit.score, default=best)
+
+
+def _front(errors: dict[Fit, float], best: Fit) -> list[Fit]:
+    """List a few of the fits that clearly beat all shorter ones, and the chosen one."""
     front, least = [], math.inf
-    for fit in sorted(fits, key=lambda f: (size(f.terms), f is not best, error_of[f])):
-        if fit is best or (error_of[fit] < 0.9 * least and not (best in exact and best in front)):
+    for fit in sorted(errors, key=lambda fit: (size(fit.terms), fit is not best, errors[fit])):
+        if fit is best or errors[fit] < 0.9 * least:
             front.append(fit)
-            least = error_of[fit]
+            least = 0 if fit is best and _is_exact(fit, errors[fit]) else errors[fit]
     spaced = np.linspace(0, len(front) - 1, _MOST_LISTED).round()
-    front = [fit for i, fit in enumerate(front) if i in spaced or fit is best]
-    return front, front.index(best)
+    return [fit for i, fit in enumerate(front) if i in spaced or fit is best]

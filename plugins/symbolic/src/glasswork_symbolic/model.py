@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -35,14 +36,21 @@ def in_sympy(terms: Sum, variables: Sequence[Any]) -> "sympy.Expr":
             sympy.Integer(int(value)) if value % 1 == 0 and abs(value) < 1e6 else sympy.Float(value)
         )
 
+    def exp(exponent: Any) -> Any:
+        """Keep a constant inside. SymPy would move it out, where it may underflow."""
+        shift, rest = exponent.as_coeff_Add()
+        if abs(shift) > 30:
+            exponent = rest + sympy.Rational(*Fraction(f"{float(shift):.15g}").as_integer_ratio())
+        return sympy.exp(exponent, evaluate=False)
+
     shapes = {
-        "exp": sympy.exp,
+        "exp": exp,
         "log": sympy.log,
         "sin": sympy.sin,
         "cos": sympy.cos,
         "tanh": sympy.tanh,
-        "logistic": lambda u: 1 / (1 + sympy.exp(-u)),
-        "softplus": lambda u: sympy.log(1 + sympy.exp(u)),
+        "logistic": lambda u: 1 / (1 + exp(-u)),
+        "softplus": lambda u: sympy.log(1 + exp(u)),
         "abs": sympy.Abs,
     }
     roots = {sympy.Float(half / 2): sympy.Rational(half, 2) for half in (-1, 1)}

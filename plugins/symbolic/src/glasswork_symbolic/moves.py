@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -28,6 +28,7 @@ Proposal = tuple[Sum, float]
 
 _TERMS_A_STEP, _MOST_CACHED = 3, 40_000_000
 _MOST_CELLS_ADDED = 8_000_000
+_MOST_PAIRED, _PAIRS = 300, 20
 
 
 def _replaced(items: tuple[Factor, ...], position: int, *new: Factor) -> Product:
@@ -71,12 +72,14 @@ class _Gap:
     error: float
 
     @classmethod
-    def of(cls, fit: Fit, columns: Array, owners: list[int], without: int | None) -> "_Gap":
-        kept = [i for i, owner in enumerate([*range(len(fit.terms)), *owners]) if owner != without]
+    def of(cls, fit: Fit, columns: Array, owners: list[int], without: Collection[int]) -> "_Gap":
+        kept = [
+            i for i, owner in enumerate([*range(len(fit.terms)), *owners]) if owner not in without
+        ]
         basis = np.linalg.qr(columns[kept].T)[0].T
         left = columns[-1] - (basis @ columns[-1]) @ basis
         error = float(left @ left) + 1e-300
-        terms = tuple(term for i, term in enumerate(fit.terms) if i != without)
+        terms = tuple(term for i, term in enumerate(fit.terms) if i not in without)
         return cls(fit, terms, np.vstack([basis, left / math.sqrt(error)]), error)
 
     def errors(self, unit: Array, starts: Array | None = None) -> Array:
@@ -197,10 +200,34 @@ class Moves:
 
         return self._best(whole, self.bank, unit, make)
 
+    def pairs(self) -> Iterator[Sum]:
+        """Yield the best sums of two terms with no inner constant, out of all pairs.
+
+        A greedy search misses those whose two terms are poor alone.
+        """
+        plain = [i for i, family in enumerate(self.bank.families) if family.inner is None]
+        stems = self._multipliers[: max(_MOST_PAIRED // len(plain), 1)]
+        products = [stem + self.bank.families[i].template for stem in stems for i in plain]
+        unit = np.vstack(
+            [self._times(stem)[self.bank.starts[plain]] for stem in stems], dtype=float
+        )
+        lengths = np.array([self.problem.length((Term(1.0, factors),)) for factors in products])
+        shared, pull, target = unit @ unit.T, unit @ self.problem.target, self.problem.target
+        room = 1 - shared * shared
+        gain = np.square(pull)[:, None] + np.square(pull - shared * pull[:, None]) / room
+        costs = (
+            self.problem.surprise(np.maximum(target @ target - gain, 0))
+            + lengths
+            + lengths[:, None]
+        )
+        costs[np.tril_indices_from(costs)] = costs[room < 1e-4] = np.inf
+        for best in np.argsort(costs, axis=None)[:_PAIRS]:
+            yield tuple(Term(Free(1), products[i]) for i in divmod(best, len(products)))
+
     def around(self, fit: Fit) -> Iterator[Proposal]:
         """Yield the neighbours of a fit."""
         columns, owners = self.problem.columns(fit.terms)
-        whole = _Gap.of(fit, columns, owners, None)
+        whole = _Gap.of(fit, columns, owners, ())
         yield from simpler(fit)
         yield _with_term(fit.terms, (), ()), fit.error
         yield from self._added(whole, self._multipliers)
@@ -208,9 +235,12 @@ class Moves:
             yield from self._ridges(whole, columns)
         changeable = [i for i in range(len(fit.terms)) if i in owners or not self.grammar.ridges]
         for i in self.rng.permutation(changeable)[:_TERMS_A_STEP].tolist():
-            gap = _Gap.of(fit, columns, owners, i)
+            gap = _Gap.of(fit, columns, owners, [i])
             yield gap.terms, gap.error
             yield from self._changed(whole, gap, i)
+            if i < len(fit.terms) - 1 and not self.grammar.ridges:  # One new term may do for two.
+                pair = [i, int(self.rng.integers(i + 1, len(fit.terms)))]
+                yield from self._added(_Gap.of(fit, columns, owners, pair), self._multipliers[:4])
 
     def _changed(self, whole: _Gap, gap: _Gap, term: int) -> Iterator[Proposal]:
         """Yield the formula with one term replaced, multiplied, cut down or grown."""
@@ -244,7 +274,7 @@ class Moves:
         if linear:
             rest = tuple(t for t in fit.terms if t not in linear)
             columns, owners = self.problem.columns(rest)
-            gap = _Gap.of(attrs.evolve(fit, terms=rest), columns, owners, None)
+            gap = _Gap.of(attrs.evolve(fit, terms=rest), columns, owners, ())
             yield from self._curves(gap, (), [linear])
 
 

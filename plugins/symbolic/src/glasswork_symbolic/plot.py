@@ -27,7 +27,7 @@ def metamodel(result: Metamodel, figure: Figure) -> None:
     front.semilogy(result.lengths, errors, "o-", drawstyle="steps-post", markersize=4)
     front.plot(result.lengths[result.chosen], errors[result.chosen], "C1o", ms=9, label="chosen")
     front.set(xlabel="length", ylabel="1 - R² on held-out rows", title="Length and fidelity")
-    front.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    front.xaxis.get_major_locator().set_params(integer=True)
     front.legend(frameon=False)
 
     answers = result.answers.numpy()

@@ -139,7 +139,7 @@ def _split(model: gw.Model, data: gw.Data, samples: int, rng: np.random.Generato
 
 def _one_target(model: gw.Model, data: gw.Data, given: Any) -> gw.Target:
     """Resolve the target, as one and the same for every row."""
-    if isinstance(given, list) or getattr(given, "ndim", 0):
+    if isinstance(given, list) or getattr(given, "ndim", 0) > 0:
         raise gw.SettingsError("A formula mimics one output for all rows. Give target= one class.")
     target = gw.Target.resolve(model, data, given)
     if target.weights is not None:

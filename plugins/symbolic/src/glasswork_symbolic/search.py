@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import attrs
 import numpy as np
@@ -73,9 +73,12 @@ class Search:
         most = self.grammar.longest // 2 + 1
         self.start([(), (Term(Free(1)),), *seeds.sums(products, columns, problem.target, most)])
 
-    def run(self, bank: Bank, budget: float, rng: np.random.Generator) -> None:
+    def run(
+        self, bank: Bank, budget: float, rng: np.random.Generator, advance: Callable[[int], None]
+    ) -> None:
         """Improve on the fits until `budget` columns have been fitted, or nothing gets better."""
         problem, moves = self.problem, Moves(self.problem, self.grammar, bank, rng)
+        self.start(moves.pairs())
         stop, stale, best = problem.work + budget, 0, self.ranked()[0]
         for limit in itertools.cycle(_LIMITS):
             settled = best.misfit < 1.2
@@ -83,6 +86,7 @@ class Search:
                 return
             parent = self._next(min(limit, best.length + 5) if settled else limit)
             self._expanded[parent] += 1
+            advance(1)
             proposals = moves.around(parent)
             self._fit(
                 self._shortlist(proposals, limit + _GROWTH, best if settled else None), _REFINED

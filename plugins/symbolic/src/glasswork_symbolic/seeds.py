@@ -74,7 +74,8 @@ def _paths(columns: Array, degrees: Array, target: Array, most: int) -> Iterator
         return
     best: dict[int, tuple[float, dict[int, float]]] = {}
     for order in _orders(columns, degrees, target, most):
-        triangle = np.linalg.qr(np.c_[columns[order].T / (scale[order] + 1e-300), target], "r")
+        unit = columns[order].T / (scale[order] + 1e-300)
+        triangle = np.asarray(np.linalg.qr(np.c_[unit, target], "r"))
         for count in range(1, len(order) + 1):
             weights = np.linalg.lstsq(triangle[:count, :count], triangle[:count, -1])[0]
             needed = np.flatnonzero(abs(weights) > 1e-5 * abs(weights).max())

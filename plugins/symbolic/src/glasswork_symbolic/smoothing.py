@@ -101,8 +101,6 @@ def smooth(batches: list[Batch]) -> tuple[Array, Array]:
             known = np.isfinite(row)
             row[~known] = np.interp(np.flatnonzero(~known), np.flatnonzero(known), row[known])
     deviations, bounds = np.array([_variable(batches, v) for v in range(len(batches[0].values))]).T
-    for batch in batches:
-        batch.states = np.maximum(batch.smooth, bounds[:, None, None])
     return deviations, bounds
 
 

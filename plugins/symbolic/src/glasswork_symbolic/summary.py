@@ -20,6 +20,7 @@ from glasswork_symbolic.patches import Batch
 from glasswork_symbolic.weak import Derivative, Equation, WeakForm
 
 _RIVALS, _SHOWN, _NEWTON_STEPS = 3, 4, 4
+_COARSE, _DROWNED, _CLOSE = 0.01, 0.9, 0.25
 
 
 def _name(derivative: Derivative, names: Sequence[str], axes: Sequence[str]) -> str:
@@ -70,7 +71,7 @@ def dynamics(
     plain = [*names, *axes, *(_name(d, names, axes) for d in form.derivatives)]
     shown = [quoted(name) for name in (*names, *axes)]
     shown += [_name(d, shown, shown[len(names) : first]) for d in form.derivatives]
-    rows: list[dict[str, Any]] = []
+    rows: dict[str, dict[str, Any]] = {}
     equations, formulas = [], list[Sum]()
     for lead, fits in system:
         for fit in fits[: 1 + _RIVALS]:
@@ -79,33 +80,52 @@ def dynamics(
             if fit is fits[0]:
                 equations.append(Equation(lead, final.terms))
                 formulas.append(terms)
-            rows.append(
+            text = f"{shown[first + lead]} = {spelled(terms, shown)}"
+            rows.setdefault(
+                text,
                 {
-                    "equation": f"{shown[first + lead]} = {spelled(terms, shown)}",
+                    "equation": text,
                     "chosen": fit is fits[0],
                     "odds": math.exp(fits[0].score - fit.score),
                     "misfit": final.misfit,
                     "fits": _fits(final),
-                }
+                },
             )
     used = sorted(set(range(len(names))).union(*map(variables_in, formulas)))
     formulas = [substituted(terms, {v: i for i, v in enumerate(used)}) for terms in formulas]
     points = form.points(batches) + form.origin[:, None]
     ranges = [(points[v].min(), points[v].max()) if v < first else (-np.inf, np.inf) for v in used]
     columns = tuple(plain[v] for v in used)
+    table = pd.DataFrame(rows.values())
+    chosen = table[table["chosen"]]
+    error = max(form.integration_error(batches, equation) for equation in equations)
+    spread = np.sqrt(points[: len(names)].var(1) + noise**2)
+    drowned = [name for name, share in zip(names, noise / spread, strict=True) if share > _DROWNED]
+    coarse = error > _COARSE and chosen["misfit"].min() < 0.5  # That error outweighs the noise.
+    cautions = {
+        "The samples lie too far apart to tell similar equations from one another.": coarse,
+        f"Nearly all change in {gw.listing(drowned)} looks like noise, or there is none.": drowned,
+        "Most runs were too short to use.": observed.notes.get("runs_too_short", 0)
+        > len(observed.runs),
+        "Another form fits about as well: see the report's table.": (
+            table["odds"][table["fits"] & ~table["chosen"]] > _CLOSE
+        ).any(),
+    }
     report = DynamicsReport(
-        table=pd.DataFrame(rows),
+        table=table,
+        cautions=tuple(text for text, holds in cautions.items() if holds),
         names=names,
         axes=axes,
         patches=tuple(_solutions(observed, form, equations, batches)),
         dims=("equation",),
         diagnostics={
             "noise": dict(zip(names, noise.tolist(), strict=True)),
+            "integration_error": error,
             "points_used": points.shape[1],
             **observed.notes,
         },
     )
-    leads = tuple(tuple(form.derivatives[equation.lead]) for equation in equations)
+    slopes = [(variables, orders) for variables, orders in form.derivatives]
     labels = [plain[first + equation.lead] for equation in equations]
     return Dynamics(
         Formulas(formulas, columns, np.transpose(ranges)),
@@ -114,6 +134,6 @@ def dynamics(
         report=report,
         variables=names,
         axes=axes,
-        leads=leads,
-        slopes=tuple(tuple(form.derivatives[v - first]) for v in used if v >= first),
+        leads=tuple(slopes[equation.lead] for equation in equations),
+        slopes=tuple(slopes[v - first] for v in used if v >= first),
     )

@@ -22,7 +22,7 @@ from glasswork_symbolic.patches import Batch
 
 # Errors of integration are alike in all runs and do not average out, so they count many times.
 _INTEGRATION = 10
-_LEAST_SHARE = 1e-6  # Of the lead's sum of squares. Errors below it buy no further term.
+_LEAST_SHARE = 2e-7  # Of the lead's sum of squares. Errors below it buy no further term.
 
 
 class Derivative(NamedTuple):
@@ -74,9 +74,26 @@ class WeakForm:
     bounds: Array
     prices: list[float]
 
+    def leads(self) -> list[list[int]]:
+        """List for each variable the derivatives that may stand on the left, in the order to try.
+
+        They are those in time alone, from the lowest, and then those in time and space.
+        """
+        timed = [i for i, d in enumerate(self.derivatives) if d.orders[0]]
+        timed.sort(key=lambda i: any(self.derivatives[i].orders[1:]))
+        return [
+            [i for i in timed if self.derivatives[i].variables == (v,)]
+            for v in range(len(self.bounds))
+        ]
+
+    def reset(self, batches: Sequence[Batch]) -> None:
+        """Take the smoothed values as the states."""
+        for batch in batches:
+            batch.states = np.maximum(batch.smooth, self.bounds[:, None, None])
+
     def _points(self, batch: Batch) -> Array:
         """Give (variables and axes, patches, points)."""
-        return np.concatenate([batch.states, batch.places]) - self.origin[:, None, None]
+        return np.subtract(np.concatenate([batch.states, batch.places]), self.origin[:, None, None])
 
     def points(self, batches: Sequence[Batch]) -> Array:
         """Give (variables and axes, points) for several batches."""
@@ -112,16 +129,19 @@ class WeakForm:
         squares = np.square(both[1])
         return both[0], _INTEGRATION * (squares + squares.mean(1, keepdims=True)) / 2, slopes
 
-    def problem(self, batches: Sequence[Batch], equation: Equation, barred: set[int]) -> Problem:
+    def problem(self, batches: Sequence[Batch], equation: Equation) -> Problem:
         """Pose the search for an equation with this one's lead, weighted by this one's noise.
 
-        The `barred` derivatives, of which the lead is one, may not appear on its right.
+        Only derivatives below the lead, first by their order in time, may be on its right.
         """
-        operators, given, shifts = [], [], []
+        operators, given, shifts, unseen = [], [], [], 0.0
         for batch in batches:
             _, integration, slopes = self._linear(batch, equation)
             rooted = [slope * np.sqrt(batch.noise[v])[:, None] for v, slope in slopes.items()]
-            whiten = _inverse_roots(sum(root @ root.mT for root in rooted), integration)
+            whiten = _inverse_roots(np.asarray(sum(root @ root.mT for root in rooted)), integration)
+            for v, root in zip(slopes, rooted, strict=True):
+                if not batch.seen[v].all():  # Missing values leave no residual of their own.
+                    unseen += np.square(whiten @ (root * ~batch.seen[v][:, None])).sum()
             away = batch.values - batch.states
             shift = sum(np.matvec(slope, away[v]) for v, slope in slopes.items())
             columns = [
@@ -133,16 +153,27 @@ class WeakForm:
             shifts.append(np.matvec(whiten, shift).ravel())
         measured = np.concatenate(given).T.copy()
         target = measured[equation.lead] + np.concatenate(shifts)
-        measured[list(barred)] = 0
+        ranks = [(orders[0], sum(orders)) for _, orders in self.derivatives]
+        measured[[rank >= ranks[equation.lead] for rank in ranks]] = 0
+        share = max(1 - unseen / len(target), 0.1)
         return Problem(
             points=self.points(batches),
             target=target,
             measure=_Blocks(operators),
             given=measured,
-            floor=1 + _LEAST_SHARE * float(target @ target),
-            evidence=len(target),
+            floor=share + _LEAST_SHARE * float(target @ target),
+            evidence=max(share * len(target), 2),
             prices=self.prices,
         )
+
+    def integration_error(self, batches: Sequence[Batch], equation: Equation) -> float:
+        """Give the integrals' typical error, as a share of the lead. Sparse data raise it."""
+        errors = np.concatenate([self._linear(b, equation)[1].mean(1) for b in batches])
+        leads = [np.square(self._linear(b, Equation(equation.lead))[0]).mean(1) for b in batches]
+        share = np.median(errors) / _INTEGRATION / np.concatenate(leads).mean()
+        (v,) = self.derivatives[equation.lead].variables
+        changes = any(np.ptp(batch.values[v], axis=-1).any() for batch in batches)
+        return float(np.sqrt(share)) if changes else 0.0
 
     def project(
         self, batch: Batch, equations: Sequence[Equation], slack: float | None = None
@@ -165,7 +196,7 @@ class WeakForm:
                 ],
                 axis=-1,
             )
-            share = slack or 1e-3 + max(equation.misfit - 1.1, 0)
+            share = slack or 1e-6 + max(equation.misfit - 1.1, 0)
             rows.append(row)
             loose.append(share * np.vecdot(row, row) + integration / _INTEGRATION)
         jacobian = np.concatenate(rows, 1)
