@@ -27,6 +27,7 @@ TEXT = pa.large_string()
 _HEAD = 100  # The rows in which the separator and the header are looked for.
 _LEGACY = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp932", "gb18030", "cp949")
 _FOREIGN_WORD = re.compile(rb"(?<![A-Za-z])[A-Za-z]*+[\x80-\xff][A-Za-z\x80-\xff]*")
+_UNIT_SIGN = re.compile(rb"(?<![\x80-\xff])[\xb0\xb1\xb2\xb5](?![\x80-\xff])")  # As in °C, µg, m².
 
 
 class Grid(NamedTuple):
@@ -96,8 +97,9 @@ def _encoding(raw: bytes, path: Path) -> str:
 
         # A detector loses the few accented words among a table's digits, so it gets only them.
         near = raw[max(0, error.start - 100) : error.start + 2**20]
-        words = b" ".join(dict.fromkeys(_FOREIGN_WORD.findall(near)))
-        found = str(chardet.detect(words, include_encodings=_LEGACY)["encoding"])
+        words = b" ".join(dict.fromkeys(_FOREIGN_WORD.findall(_UNIT_SIGN.sub(b" ", near))))
+        guess = chardet.detect(words, include_encodings=_LEGACY, empty_input_encoding=_LEGACY[0])
+        found = str(guess["encoding"])
         say(f"{path} is not UTF-8 and was read as {found}. If names look wrong, give --encoding.")
         return found
     return "utf-8"

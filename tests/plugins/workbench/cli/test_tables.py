@@ -213,3 +213,18 @@ def test_a_typed_number():
     for text in ("1,234", "high", "inf", "1e999", "1_0"):
         with pytest.raises(gw.DataError, match="crp"):
             read_number(text, "crp")
+
+
+@pytest.mark.parametrize(
+    ("header", "encoding"),
+    [
+        ("Temp (°C);Dose (µg)", "cp1252"),
+        ("BMI kg/m²;durée", "cp1252"),
+        ("płeć;ciśnienie", "cp1250"),
+        ("возраст;t °C", "cp1251"),
+        ("年齢;性別", "cp932"),
+    ],
+)
+def test_a_few_foreign_letters_show_a_windows_encoding(tmp_path, header, encoding):
+    (path := tmp_path / "rows.csv").write_bytes(f"{header}\r\n1,5;2\r\n".encode(encoding))
+    assert read_table(path, Format()).names == header.split(";")
