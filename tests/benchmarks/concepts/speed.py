@@ -36,17 +36,19 @@ def captum(net, layer, sets, randoms, x, classes, once):
 
 def _compared(name, truth, net, layer, sets, randoms, x, classes):
     """Time both. The error is the mean distance of the first concepts' scores from `truth`."""
-    negatives, examples = torch.cat(randoms), dict(enumerate(sets))
-    settings = {"negatives": negatives, "samples": len(negatives), "target": classes, "pool": False}
-    ours, result = timed(
-        lambda: gw.explain("tcav", net, x, layer=layer, examples=examples, **settings), 1, False
+    settings = {"examples": dict(enumerate(sets)), "samples": 1000, "layer": layer, "pool": False}
+    (ours, result), (fewer, other) = (
+        timed(lambda n=n: gw.explain("tcav", net, x, negatives=n, target=classes, **settings))
+        for n in (torch.cat(randoms), randoms[0])
     )
     (default, _), (best, scores) = (
-        timed(lambda o=once: captum(net, layer, sets, randoms, x, classes, o), 1, False)
+        timed(lambda o=once: captum(net, layer, sets, randoms, x, classes, o), 1 + 2 * once, False)
         for once in (False, True)
     )
-    errors = (np.abs(s[: len(truth)] - truth).mean() for s in (scores, result.scores.numpy()))
-    return [name, default, best, ours, default / ours, best / ours, *errors]
+    found = scores, result.scores.numpy(), other.scores.numpy()
+    errors = (np.abs(s[: len(truth)] - truth).mean() for s in found)
+    gains = default / ours, best / ours
+    return [name, default, best, ours, *gains, fewer, ", ".join(f"{e:.2f}" for e in errors)]
 
 
 def textures(kind, count, size, rng):
@@ -84,7 +86,7 @@ def tcav():
         for layer in ("layer2", "layer4")
     ]
     header = ["Captum, s", "Its best, s", "Glasswork, s", "Gain", "Over its best"]
-    table(["Network and layer", *header, "Its error", "Ours"], rows)
+    table(["Network and layer", *header, "With one random set, s", "Errors"], rows)
 
 
 def car():

@@ -160,9 +160,9 @@ class ActivationMap(gw.Explainer):
             case = pd.DataFrame([case]).infer_objects()
         elif getattr(case, "ndim", None) == getattr(data.x, "ndim", 0) - 1:
             case = case[None]
-        if len(case := gw.Data.of(case)) != 1:
-            raise gw.SettingsError(f"case= takes one row, but was given {len(case)}.")
-        return case
+        if len(row := gw.Data.of(case)) != 1:
+            raise gw.SettingsError(f"case= takes one row, but was given {len(row)}.")
+        return row
 
     def _sample(self, data: gw.Data) -> gw.Data:
         if len(data) < _FEWEST_ROWS:
