@@ -187,9 +187,11 @@ def optimum():
         result = gw.explain("counterfactual", model, test, reference=train, fixed=fixed, sparsity=0)
         seen, at = model.prepare(train), [list(train).index(column) for column in free]
         seen, nominal = seen[:, at], torch.tensor([c in model.columns.levels for c in free])
-        grid = torch.cartesian_prod(*(torch.arange(c.min(), c.max() + 1) for c in seen.T))
+        axes = [torch.arange(column.min(), column.max() + 1) for column in seen.T]
         scale, best = scales(seen)[0], []
         for row in model.prepare(test):
+            own = zip(axes, row[at, None], strict=True)  # A value out of range may stay.
+            grid = torch.cartesian_prod(*(torch.cat(pair).unique() for pair in own))
             points = row.repeat(len(grid), 1)
             points[:, at] = grid
             flips = model.predict(points).argmax(1) != model.predict(row[None]).argmax(1)

@@ -50,8 +50,7 @@ class Importance:
         first = model.prepare(next(method.corpus.batches(1)).x)
         self.stages = [(Differentiator(stage, first, *names), rate) for stage, rate in stages]
         self.own = stages[0][0] is model
-        # The numbers in a row's gradients, as they are kept and once they are expanded.
-        self.width = self.wide = sum(stage.width for stage, _ in self.stages)
+        self.width = self.expanded_width = sum(stage.width for stage, _ in self.stages)
         self.notes: dict[str, Any] = {
             "loss": self.loss.name,
             "parameters": self.stages[0][0].size,
@@ -114,14 +113,14 @@ class Importance:
 
     def explain(self, data: gw.Data, count: int) -> Examples:
         """Give each row's `count` highest and lowest members."""
-        step = max(_BUDGET // self.wide, 1)
+        step = max(_BUDGET // self.expanded_width, 1)
         starts = range(0, len(data), step)
         return Examples.concat(
             [self._explain(data.take(slice(i, i + step)), count) for i in starts]
         )
 
     def _explain(self, rows: gw.Data, count: int) -> Examples:
-        pieces = self.pieces(rows, self.wide)
+        pieces = self.pieces(rows, self.expanded_width)
         own = gw.tree.concat([self.expanded(self.gradients(piece)) for piece in pieces])
         query, end = self.query(own), 0
         scores = own[0][0].new_empty(len(rows), 0)
@@ -175,7 +174,7 @@ class Preconditioned(Importance):
         size, members = self.stages[0][0].size, len(self.corpus)
         self.dense = size <= _MOST_DENSE
         if self.dense:
-            allowed, self.wide = max(method.samples, _MOST_WORK // size**2), size
+            allowed, self.expanded_width = max(method.samples, _MOST_WORK // size**2), size
         elif (allowed := min(method.samples, 2 * _BUDGET // self.width)) < min(method.samples, 128):
             raise gw.SettingsError(
                 f"influence takes gradients of up to {_BUDGET // 64:,} numbers, not "
@@ -189,7 +188,7 @@ class Preconditioned(Importance):
         else:
             self.basis = gw.tree.concat(list(directions))
             matrix = products(self.basis, self.basis).double()
-            self.wide += len(matrix)
+            self.expanded_width += len(matrix)
         trace = float(matrix.trace())
         self.damping = (trace / 1000 or 1.0) if isinstance(method.damping, str) else method.damping
         matrix.diagonal().add_(self.damping)
@@ -239,7 +238,7 @@ class Preconditioned(Importance):
 
         for rows, each, weights in self._groups(allowed, draw):
             end = 0
-            for piece in self.pieces(rows, self.wide * each + each * rank):
+            for piece in self.pieces(rows, self.expanded_width * each + each * rank):
                 shape = len(piece), each, rank
                 mixes = np.eye(rank) if each == rank else draw.choice([-1, 1], shape) / each**0.5
                 mixes = mixes * weights[end : (end := end + len(piece)), None, None] ** 0.5
