@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import glasswork as gw
-from glasswork_cases import _importance
+from glasswork_cases import importance
 from tests import models
 
 
@@ -137,7 +137,7 @@ def exact_influence(net, x, y, damping):
     "loss", [None, lambda output, rows: F.cross_entropy(output, rows.y, reduction="none")]
 )
 def test_influence_solves_the_gauss_newton_system_in_either_form(monkeypatch, most_dense, loss):
-    monkeypatch.setattr(_importance, "_MOST_DENSE", most_dense)
+    monkeypatch.setattr(importance, "_MOST_DENSE", most_dense)
     net, x, y = (
         nn.Sequential(nn.LayerNorm(6), models.mlp()),
         torch.randn(30, 6),
@@ -148,7 +148,7 @@ def test_influence_solves_the_gauss_newton_system_in_either_form(monkeypatch, mo
 
 
 def test_a_sampled_curvature_is_close_and_says_so(monkeypatch):
-    monkeypatch.setattr(_importance, "_MOST_DENSE", 0)
+    monkeypatch.setattr(importance, "_MOST_DENSE", 0)
     net, x, y = models.mlp(), torch.randn(300, 6), torch.randint(3, (300,))
     data = gw.Data(x, y=y)
     result = gw.explain("influence", net, data, corpus=data, count=300, damping=0.03, samples=256)
@@ -160,7 +160,7 @@ def test_a_sampled_curvature_is_close_and_says_so(monkeypatch):
 def test_gradients_past_the_budget_are_computed_again(monkeypatch):
     net, corpus, x = models.mlp(), torch.randn(3000, 6), torch.randn(40, 6)
     expected = gw.explain("tracin", net, x, corpus=corpus)
-    monkeypatch.setattr(_importance, "_BUDGET", 80_000)
+    monkeypatch.setattr(importance, "_BUDGET", 80_000)
     found = gw.explain("tracin", net, x, corpus=corpus)
     assert close(found.scores, expected.scores)
     assert torch.equal(found.members, expected.members)

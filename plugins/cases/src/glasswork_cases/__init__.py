@@ -1,13 +1,13 @@
 """Explanations by cases: known ones that resemble or shaped a prediction, and counterfactuals."""
 
 import glasswork as gw
-from glasswork_cases._changes import Counterfactuals
-from glasswork_cases._counterfactual import Counterfactual
-from glasswork_cases._critic import MMDCritic, Summary
-from glasswork_cases._examples import Examples
-from glasswork_cases._influence import Influence, TracIn
-from glasswork_cases._neighbours import NearestMiss, NearestNeighbours
-from glasswork_cases._simplex import SimplEx
+from glasswork_cases.changes import Counterfactuals
+from glasswork_cases.counterfactual import Counterfactual
+from glasswork_cases.critic import MMDCritic, Summary
+from glasswork_cases.examples import Examples
+from glasswork_cases.influence import Influence, TracIn
+from glasswork_cases.neighbours import NearestMiss, NearestNeighbours
+from glasswork_cases.simplex import SimplEx
 
 __all__ = [
     "Counterfactual",

@@ -12,10 +12,10 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_cases._goal import interval
+from glasswork_cases.goal import interval
 
 if TYPE_CHECKING:
-    from glasswork_cases._counterfactual import Counterfactual
+    from glasswork_cases.counterfactual import Counterfactual
 
 Array = NDArray[Any]
 

@@ -8,16 +8,16 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_cases._changes import Counterfactuals
-from glasswork_cases._descent import descend, differentiable
-from glasswork_cases._features import Features
-from glasswork_cases._goal import Goal
-from glasswork_cases._problem import Problem
-from glasswork_cases._space import require_finite, wide
-from glasswork_cases._tables import search
+from glasswork_cases.changes import Counterfactuals
+from glasswork_cases.descent import descend, differentiable
+from glasswork_cases.features import Features
+from glasswork_cases.goal import Goal
+from glasswork_cases.problem import Problem
+from glasswork_cases.space import require_finite, wide
+from glasswork_cases.tables import search
 
 if TYPE_CHECKING:
-    from glasswork_cases._counterfactual import Counterfactual
+    from glasswork_cases.counterfactual import Counterfactual
 
 _FEW = 128  # Numbers that may change. Past this, gradients lead.
 _MOST_SEARCHED = 4096  # Numbers in a row that can be searched without gradients.

@@ -79,6 +79,6 @@ class Examples(gw.Explanation):
             data: The explained rows, to show that row beside its members.
             top: The most members to show.
         """
-        from glasswork_cases._plots import examples
+        from glasswork_cases.plot import examples
 
         examples(self, figure, row, corpus, data, top)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
-from glasswork_cases._corpus import Roster, blocks
-from glasswork_cases._examples import Examples
-from glasswork_cases._gradients import (
+from glasswork_cases.corpus import Roster, blocks
+from glasswork_cases.examples import Examples
+from glasswork_cases.gradients import (
     Blocks,
     Differentiator,
     chosen,
@@ -20,11 +20,11 @@ from glasswork_cases._gradients import (
     products,
     whole,
 )
-from glasswork_cases._losses import Loss
-from glasswork_cases._space import wide
+from glasswork_cases.losses import Loss
+from glasswork_cases.space import wide
 
 if TYPE_CHECKING:
-    from glasswork_cases._influence import ByGradients, Influence
+    from glasswork_cases.influence import ByGradients, Influence
 
 _BUDGET = 2**26  # Numbers kept of the corpus's gradients. Those past it are computed again.
 _MOST_DENSE = 2048  # Parameters whose curvature is formed as a matrix.

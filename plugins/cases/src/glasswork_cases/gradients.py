@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import glasswork as gw
-from glasswork_cases._space import wide
+from glasswork_cases.space import wide
 
 Blocks = list[tuple[Tensor, Tensor]]
 

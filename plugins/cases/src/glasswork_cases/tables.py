@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glasswork_cases._corpus import blocks
-from glasswork_cases._goal import Goal
-from glasswork_cases._problem import Problem
-from glasswork_cases._search import Search, footprint, lowest, pick
+from glasswork_cases.corpus import blocks
+from glasswork_cases.goal import Goal
+from glasswork_cases.problem import Problem
+from glasswork_cases.search import Search, footprint, lowest, pick
 
 _ROUND = 256
 

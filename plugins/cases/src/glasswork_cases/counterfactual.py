@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 import glasswork as gw
-from glasswork_cases._changes import Counterfactuals
+from glasswork_cases.changes import Counterfactuals
 
 Names = Sequence[str | int]
 
@@ -67,6 +67,6 @@ class Counterfactual(gw.Explainer):
 
     def explain(self, model: gw.Model, data: gw.Data) -> Counterfactuals:
         """Explain one batch."""
-        from glasswork_cases._solve import solve
+        from glasswork_cases.solve import solve
 
         return solve(self, model, data)

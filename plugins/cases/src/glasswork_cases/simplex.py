@@ -6,9 +6,9 @@ import attrs
 import torch
 
 import glasswork as gw
-from glasswork_cases._corpus import Embedded, Latent, Roster, WithCorpus, blocks
-from glasswork_cases._examples import Examples
-from glasswork_cases._projections import project
+from glasswork_cases.corpus import Embedded, Latent, Roster, WithCorpus, blocks
+from glasswork_cases.examples import Examples
+from glasswork_cases.projections import project
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -41,7 +41,7 @@ class SimplEx(Latent, WithCorpus):
 
     def explain(self, model: gw.Model, data: gw.Data) -> Examples:
         """Explain one batch."""
-        from glasswork_cases._hull import decompose
+        from glasswork_cases.hull import decompose
 
         corpus = model.remember(
             self,

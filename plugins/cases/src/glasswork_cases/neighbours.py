@@ -9,8 +9,8 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_cases._corpus import Embedded, Latent, Roster, WithCorpus, blocks
-from glasswork_cases._examples import Examples
+from glasswork_cases.corpus import Embedded, Latent, Roster, WithCorpus, blocks
+from glasswork_cases.examples import Examples
 
 _SPARE = 8  # A matrix product ranks near ties by its rounding, so a few more are measured exactly.
 

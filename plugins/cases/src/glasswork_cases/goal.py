@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
-from glasswork_cases._space import wide
+from glasswork_cases.space import wide
 
 
 def _scores(spec: gw.Output, output: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from glasswork_cases._goal import Goal
-from glasswork_cases._problem import Problem
+from glasswork_cases.goal import Goal
+from glasswork_cases.problem import Problem
 
 _RUNGS, _RUNGS_IF_UNBOUNDED, _REACH_IF_UNBOUNDED = 6, 12, 1000
 _BEAM, _SPARE, _DEEPEST = 4, 2, 128

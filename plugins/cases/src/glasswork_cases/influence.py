@@ -8,11 +8,11 @@ import attrs
 import torch
 
 import glasswork as gw
-from glasswork_cases._corpus import WithCorpus
-from glasswork_cases._examples import Examples
+from glasswork_cases.corpus import WithCorpus
+from glasswork_cases.examples import Examples
 
 if TYPE_CHECKING:
-    from glasswork_cases._importance import Importance
+    from glasswork_cases.importance import Importance
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -59,7 +59,7 @@ class TracIn(ByGradients):
     )
 
     def _importance(self, model: gw.Model, data: gw.Data) -> "Importance":
-        from glasswork_cases._importance import Importance
+        from glasswork_cases.importance import Importance
 
         if not isinstance(self.checkpoints, list | tuple | None) or self.checkpoints in ([], ()):
             raise gw.SettingsError("checkpoints= must be a list of models or state dicts.")
@@ -112,6 +112,6 @@ class Influence(ByGradients):
     seed: int = gw.setting(0, "Seeds that estimate.", at_least=0)
 
     def _importance(self, model: gw.Model, data: gw.Data) -> "Importance":
-        from glasswork_cases._importance import Preconditioned
+        from glasswork_cases.importance import Preconditioned
 
         return Preconditioned(self, model, data)

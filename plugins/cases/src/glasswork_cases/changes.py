@@ -90,7 +90,7 @@ class Counterfactuals(gw.Explanation):
 
     def draw(self, figure: "Figure", row: int | None = None) -> None:
         """Draw the changes of the first few rows, or of the one at position `row`."""
-        from glasswork_cases._plots import counterfactuals
+        from glasswork_cases.plot import counterfactuals
 
         counterfactuals(self, figure, row)
 

@@ -9,8 +9,8 @@ the one that would reach the goal if the model were linear from there.
 import torch
 from torch import Tensor
 
-from glasswork_cases._goal import Goal
-from glasswork_cases._problem import Problem
+from glasswork_cases.goal import Goal
+from glasswork_cases.problem import Problem
 
 _STIFFNESS = 8
 _FADING = 0.2

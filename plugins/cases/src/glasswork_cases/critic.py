@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
-from glasswork_cases._corpus import Embedded, Latent, Roster, blocks
+from glasswork_cases.corpus import Embedded, Latent, Roster, blocks
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,7 +54,7 @@ class Summary(gw.Explanation):
 
     def draw(self, figure: "Figure", *, data: Any = None) -> None:
         """Draw the shares, witnesses and discrepancy. Given the `data`, draw the chosen rows."""
-        from glasswork_cases._plots import summary
+        from glasswork_cases.plot import summary
 
         summary(self, figure, data)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_cases._space import require_finite, wide
+from glasswork_cases.space import require_finite, wide
 
 _MOST_COUPLED = 256
 

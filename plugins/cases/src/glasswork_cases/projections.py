@@ -13,8 +13,8 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_cases._examples import Examples
-from glasswork_cases._space import Space
+from glasswork_cases.examples import Examples
+from glasswork_cases.space import Space
 
 _TOLERANCE = 0.005
 

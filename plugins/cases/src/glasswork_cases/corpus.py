@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
-from glasswork_cases._examples import Examples
-from glasswork_cases._space import Space, require_finite
+from glasswork_cases.examples import Examples
+from glasswork_cases.space import Space, require_finite
 
 _PAIRS = 2**23  # The most numbers in a block of rows by members.
 

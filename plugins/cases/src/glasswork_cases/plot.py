@@ -6,12 +6,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import glasswork as gw
-from glasswork_cases._gallery import Case, cases_of, gallery, paint, spelled
+from glasswork_cases.gallery import Case, cases_of, gallery, paint, spelled
 
 if TYPE_CHECKING:
-    from glasswork_cases._changes import Counterfactuals
-    from glasswork_cases._critic import Summary
-    from glasswork_cases._examples import Examples
+    from glasswork_cases.changes import Counterfactuals
+    from glasswork_cases.critic import Summary
+    from glasswork_cases.examples import Examples
 
 _RED, _BLUE, _GREY = "#c2453a", "#3a76af", "0.45"
 _MOST_ROWS, _MOST_ANSWERS, _MOST_CHANGES = 4, 4, 6

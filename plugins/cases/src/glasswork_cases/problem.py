@@ -9,12 +9,12 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_cases._features import Features
-from glasswork_cases._goal import Goal
-from glasswork_cases._space import wide
+from glasswork_cases.features import Features
+from glasswork_cases.goal import Goal
+from glasswork_cases.space import wide
 
 if TYPE_CHECKING:
-    from glasswork_cases._counterfactual import Counterfactual
+    from glasswork_cases.counterfactual import Counterfactual
 
 
 class Problem:

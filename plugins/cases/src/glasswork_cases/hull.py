@@ -14,7 +14,7 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 import glasswork as gw
-from glasswork_cases._corpus import Embedded
+from glasswork_cases.corpus import Embedded
 
 Array = NDArray[Any]
 
