@@ -68,7 +68,7 @@ def pursuit():
         slopes /= slopes.norm()
         model = gw.wrap(lambda x, slopes=slopes: x @ slopes, kind="values")
         found = gw.explain("symbolic_pursuit", model, rng.random((100, 3)))
-        errors.append(np.square(found.importance(rng.random((30, 3))) - slopes.numpy()).mean(None))
+        errors.append(np.square(found.importance(rng.random((30, 3))).to_numpy() - slopes.numpy()))
     table(["linear black box", "squared error of importance"], [["mean", float(np.mean(errors))]])
 
 

@@ -27,8 +27,6 @@ TUNED_ON = {
     "Arrhenius": (y * exp(-2.3 / x), 0.5, 3, 2),
     "mixed": (1.5 * x * log(y) - tanh(2 * z) + 0.3, 0.2, 2, 4),
     "inhibition": (2 * x / (0.5 + x + 1.5 * y), 0.1, 3, 2),
-}
-NEVER_TUNED_ON = {
     "two compartments": (4 * exp(-1.7 * x) + 1.2 * exp(-0.2 * x), 0, 10, 1),
     "Morse potential": ((1 - exp(-1.3 * (x - 1))) ** 2, 0.5, 4, 1),
     "Lorentzian": (1 / (1 + 4 * (x - 0.7) ** 2), -2, 3, 1),
@@ -39,6 +37,18 @@ NEVER_TUNED_ON = {
     "parallel resistors": (x * y / (x + y), 1, 5, 2),
     "law of cosines": (sqrt(x**2 + y**2 - 2 * x * y * cos(z)), 1, 3, 3),
     "travelling wave": (z * sin(2 * x - 3 * y), 0, 2, 3),
+}
+NEVER_TUNED_ON = {
+    "absorption": (5 * (exp(-0.3 * x) - exp(-2.1 * x)), 0, 12, 1),
+    "Gompertz curve": (3 * exp(-4 * exp(-0.9 * x)), 0, 6, 1),
+    "Lennard-Jones": (4 * (x**-12 - x**-6), 0.95, 2.5, 1),
+    "corrected QT": (x / sqrt(y) + 0.1 * z, 0.4, 1.5, 3),
+    "relativistic mass": (x / sqrt(1 - y**2 / 9), 0.5, 2.5, 2),
+    "substrate inhibition": (3 * x / (0.4 + x + x**2 / 2.5), 0.05, 6, 1),
+    "entropy": (-x * log(x) - y * log(y), 0.02, 1, 2),
+    "two inputs": (tanh(1.5 * x) + exp(-(y**2)) - 0.4 * z * w, -2, 2, 5),
+    "diffusion kernel": (exp(-(x**2) / (4 * y)) / sqrt(y), 0.3, 3, 2),
+    "interference": (x + y + 2 * sqrt(x * y) * cos(z), 1, 4, 3),
 }
 
 

@@ -53,8 +53,6 @@ TUNED_ON = {
     "pendulum": System([y, -3 * sin(x) - 0.2 * y], 8, 6, -2, 2),
     "Lotka-Volterra": System([1.1 * x - 0.4 * x * y, 0.1 * x * y - 0.4 * y], 20, 3, 2, 6),
     "forced decay": System([-0.7 * x + 2 * sin(1.9 * t)], 10, 5, -2, 2),
-}
-NEVER_TUNED_ON = {
     "Van der Pol": System([y, 1.5 * (1 - x**2) * y - x], 12, 8, -2, 2),
     "SIR": System([-1.8 * x * y, 1.8 * x * y - 0.5 * y], 12, 4, (0.5, 0.02), (1, 0.2)),
     "Bertalanffy": System([1.6 * x ** (2 / 3) - 0.9 * x], 12, 4, 0.05, 9),
@@ -62,6 +60,17 @@ NEVER_TUNED_ON = {
     "toggle switch": System([3 / (1 + y**2) - x, 3 / (1 + x**2) - y], 6, 8, 0, 4),
     "Ricker growth": System([2.5 * x * exp(-0.8 * x) - 0.4 * x], 8, 5, 0.05, 5),
     "driven Duffing": System([y, -0.3 * y - x**3 + 1.2 * cos(1.4 * t)], 12, 6, -1.5, 1.5),
+}
+NEVER_TUNED_ON = {
+    "Brusselator": System([1 - 3.5 * x + x**2 * y, 2.5 * x - x**2 * y], 15, 6, 0.2, 3),
+    "FitzHugh-Nagumo": System([x - x**3 / 3 - y + 0.5, 0.2 * x - 0.16 * y + 0.14], 25, 3, -2, 2),
+    "Allee effect": System([-0.6 * x + 0.8 * x**2 - 0.2 * x**3], 8, 5, 0.1, 4),
+    "draining tank": System([0.5 - 0.9 * sympy.sqrt(x)], 10, 4, 0.05, 6),
+    "chemostat": System(
+        [1.5 * x * y / (1 + y) - 0.4 * x, 1 - 0.4 * y - x * y / (1 + y)], 12, 5, 0.2, 4
+    ),
+    "coupled phases": System([1 + 0.8 * sin(y - x), 1.6 - 0.5 * sin(y - x)], 5, 10, -3, 3),
+    "Thomas": System([sin(y) - 0.2 * x, sin(z) - 0.2 * y, sin(x) - 0.2 * z], 20, 3, -4, 4),
 }
 
 

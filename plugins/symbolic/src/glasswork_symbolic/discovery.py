@@ -11,8 +11,8 @@ import glasswork as gw
 from glasswork_symbolic import patches, smoothing, summary, weak
 from glasswork_symbolic.dynamics import Dynamics
 from glasswork_symbolic.fields import Observed
-from glasswork_symbolic.fitting import Fit
-from glasswork_symbolic.formula import outline
+from glasswork_symbolic.fitting import Fit, refine, solve
+from glasswork_symbolic.formula import Sum, outline
 from glasswork_symbolic.grammar import Bank, Grammar, origins
 from glasswork_symbolic.patches import Batch
 from glasswork_symbolic.search import Search
@@ -24,15 +24,19 @@ if TYPE_CHECKING:
 _SAMPLE, _MOST_VALUES = 4000, 60_000
 _BUDGET, _PLAIN_BUDGET = 15_000, 2_500
 _ROUNDS, _FINALISTS = 3, 12
+_BLUR = 0.2  # The error of an estimated state, as a share of the noise.
+# Sketches are kept short. Weights that suit an overgrown equation would hide the true one.
+_SKETCH_EVIDENCE, _MUCH_SHORTER = 100, 8
 _AXIS_PRICE, _FORBIDDEN = 2.0, 1e9
 
 
 @attrs.define(eq=False)
 class Candidate:
-    """The search for one equation with a given lead, and its best fits so far."""
+    """The search for one equation with a given lead: its best fits, and its first short one."""
 
     lead: int
     fits: list[Fit] = attrs.Factory(list)
+    sketch: Sum = ()
 
     @property
     def equation(self) -> Equation:
@@ -61,12 +65,19 @@ class Discovery:
     rng: np.random.Generator
     advance: Callable[[int], None]
 
-    def _search(self, one: Candidate, batches: list[Batch], bank: Bank | None = None) -> None:
+    def _search(
+        self,
+        one: Candidate,
+        batches: list[Batch],
+        bank: Bank | None = None,
+        evidence: float = math.inf,
+    ) -> None:
         """Weight the residuals by the equation so far, and search on from it.
 
-        With no `bank` only monomials are added.
+        With no `bank` only monomials are added. The rows count for at most `evidence`.
         """
         problem = self.form.problem(batches, one.equation)
+        problem.evidence = min(problem.evidence, evidence)
         search = Search(problem, self.grammar)
         search.start(fit.terms for fit in one.fits)
         search.start_from_sums()
@@ -83,8 +94,12 @@ class Discovery:
     def _deepen(self, some: list[Candidate], system: list[Candidate], batches: list[Batch]) -> None:
         """Sketch some equations in polynomials, then search the whole grammar while that helps."""
         self.form.reset(batches)
-        for one in some * 2:
-            self._search(one, batches)
+        for turn in range(2):
+            if turn:
+                self._project(system, batches)
+            for one in some:
+                self._search(one, batches, evidence=_SKETCH_EVIDENCE)
+                one.sketch = one.equation.terms
         for _ in range(_ROUNDS):
             self._project(system, batches)
             bank, changing = self.grammar.bank(self.form.points(batches)), []
@@ -114,6 +129,24 @@ class Discovery:
             ]
         return system
 
+    def _appeal(self, one: Candidate, system: list[Candidate], batches: list[Batch]) -> None:
+        """Let a much shorter sketch compete under weights of its own, and keep it if it wins."""
+        kept, states = one.fits, [batch.states for batch in batches]
+        fit = solve(kept[0].problem, one.sketch)
+        if not fit or fit.length > kept[0].length - _MUCH_SHORTER:
+            return
+        for _ in range(_ROUNDS):
+            one.fits = [fit]
+            self._project(system, batches)
+            fit = refine(solve(self.form.problem(batches, one.equation), fit.terms) or fit)
+        if fit.score < kept[0].score and fit.misfit < 1.1 * kept[0].misfit:
+            one.fits = [fit, *kept]
+            self._search(one, batches)
+            return
+        one.fits = kept
+        for batch, before in zip(batches, states, strict=True):
+            batch.states = before
+
     def finish(self, system: list[Candidate], batches: list[Batch]) -> None:
         """Decide among the finalists, and their plain neighbours, on all the data."""
         self.form.reset(batches)
@@ -121,6 +154,8 @@ class Discovery:
             self._project(system, batches)
             for one in system:
                 self._search(one, batches)
+        for one in system:
+            self._appeal(one, system, batches)
 
 
 def discover(settings: "Discovering", observed: Observed, order: int) -> Dynamics:
@@ -138,7 +173,13 @@ def discover(settings: "Discovering", observed: Observed, order: int) -> Dynamic
     with np.errstate(all="ignore"), gw.progress(settings.name, None) as advance:
         noise, bounds = smoothing.smooth(every)
         origin = np.r_[np.zeros(width), origins(places)]
-        form = WeakForm(derivatives=derivatives, origin=origin, bounds=bounds, prices=prices)
+        form = WeakForm(
+            derivatives=derivatives,
+            origin=origin,
+            bounds=bounds,
+            blur=np.r_[_BLUR * noise, np.zeros(axes)],
+            prices=prices,
+        )
         grammar = Grammar(
             shapes=settings.functions, longest=settings.length, curved=curved, clock=width
         )

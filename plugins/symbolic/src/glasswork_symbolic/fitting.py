@@ -45,6 +45,7 @@ class Problem:
         floor: The variance of a row's error is taken to be at least this.
         evidence: How many independent rows the errors count for.
         prices: The length of naming each variable.
+        blur: How far off each variable's values may be.
         work: How many columns have been fitted so far, which is what a search has a budget of.
     """
 
@@ -55,6 +56,7 @@ class Problem:
     floor: float
     evidence: float
     prices: list[float]
+    blur: Array | None = None
     work: int = 0
     _columns: dict[Product, Array] = attrs.field(factory=dict, init=False)
 
@@ -83,6 +85,17 @@ class Problem:
         """Tell whether a term is one of the given columns."""
         first = factors[0].argument if factors else None
         return isinstance(first, int) and first >= len(self.points)
+
+    def admits(self, terms: Sum) -> bool:
+        """Tell whether a formula is clear of poles, and no term hangs on the points' errors."""
+        if self.blur is not None:
+            for factors in (term.factors for term in terms if not self.is_given(term.factors)):
+                here, off = (
+                    calculus.product(factors, self.points + d)[0] for d in (0, self.blur[:, None])
+                )
+                if np.linalg.norm(off - here) > 0.5 * np.linalg.norm(here):
+                    return False
+        return calculus.is_safe(terms, self.points)
 
     def columns(self, terms: Sum) -> tuple[Array, list[int]]:
         """Measure each term without its weight, then their slopes in their inner constants.

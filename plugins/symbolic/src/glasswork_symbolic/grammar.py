@@ -27,9 +27,10 @@ _SCALED = (Term(_C, _U),)
 _AFFINE = (Term(_C, _U), Term(_C))
 _RISING, _FALLING = (Term(1.0, _U), Term(_C)), (Term(-1.0, _U), Term(_C))
 _HILL = (Term(1.0, (Factor(PLAIN, 0, _C),)), Term(_C))
+_SQUARED = (Term(1.0, monomial(0, 0)), Term(_C))
 _BELL = (Term(_C, (Factor(PLAIN, _RISING, 2.0),)),)
 
-_MOST_CELLS, _MOST_IN_DOUBLE, _MOST_MONOMIALS = 2_000_000, 400_000, 400
+_MOST_CELLS_INNER, _MOST_IN_DOUBLE, _MOST_MONOMIALS = 1_500_000, 400_000, 400
 
 
 class Family(NamedTuple):
@@ -119,6 +120,7 @@ def curves(inner: Sum, u: Array, shapes: Collection[str], waves: int) -> Iterato
         *((Factor(PLAIN, _RISING, power), gaps - low) for power in (-1.0, -2.0, 0.5, -0.5)),
         *((Factor(PLAIN, _FALLING, power), gaps[::2] + high) for power in (-1.0, 0.5, -0.5)),
         (Factor(PLAIN, _RISING, 2.0), -middles),
+        (Factor(PLAIN, _SQUARED, -1.0), np.square(gaps[2 // step :])),
         (Factor("sin", _SCALED), frequencies[:16]),
         (Factor("cos", _SCALED), frequencies[:16]),
         (Factor("sin", _AFFINE), phased),
@@ -194,9 +196,9 @@ class Grammar:
         for v in smooth:
             waves = 80 if v == self.clock or len(smooth) == 1 else 16 if len(smooth) < 6 else 8
             entries += curves(summands(v), x[v], self.shapes, waves)
-        members = sum(len(values) for _, values in entries)
+        members = 0
         for inner in self._inners([v for v in smooth if v != self.clock], x):
-            if members * x.shape[1] > _MOST_CELLS:
+            if members * x.shape[1] > _MOST_CELLS_INNER:
                 break
             more = list(curves(inner, calculus.total(inner, x)[0], self.shapes, 8))
             entries += more
@@ -205,11 +207,11 @@ class Grammar:
 
     def _inners(self, variables: list[int], x: Array) -> Iterator[Sum]:
         """Yield the arguments other than one variable, in the order in which room is given."""
-        for position, v in enumerate(variables):
-            yield (Term(1.0, monomial(v, v)),)
-            for other in variables[:position]:
-                yield (Term(1.0, monomial(other, v)),)
-                yield (Term(1.0, monomial(other)), Term(Free(-1), monomial(v)))
+        pairs = [(other, v) for i, v in enumerate(variables) for other in variables[:i]]
+        yield from ((Term(1.0, monomial(*pair)),) for pair in pairs[:6])
+        yield from ((Term(1.0, monomial(a)), Term(Free(-1), monomial(b))) for a, b in pairs[:3])
+        yield from ((Term(1.0, monomial(v, v)),) for v in variables[:3])
+        yield from ((Term(1.0, monomial(*pair)),) for pair in pairs[6:])
         for v in variables:
             if x[v].min() >= 0:
                 yield from ((Term(1.0, (Factor(PLAIN, v, p),)),) for p in (0.5, -1.0))

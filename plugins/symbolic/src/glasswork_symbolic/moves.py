@@ -21,6 +21,7 @@ from glasswork_symbolic.formula import (
     monomial,
     scaled,
     summands,
+    variables_in,
 )
 from glasswork_symbolic.grammar import Bank, Grammar, bounded, curves
 
@@ -28,7 +29,7 @@ Proposal = tuple[Sum, float]
 
 _TERMS_A_STEP, _MOST_CACHED = 3, 40_000_000
 _MOST_CELLS_ADDED = 8_000_000
-_MOST_PAIRED, _PAIRS = 300, 20
+_MOST_PAIRED, _MOST_PAIRED_IN_FAMILY, _PAIRS, _LIGHT_EVIDENCE = 600, 16, 25, 4
 
 
 def _replaced(items: tuple[Factor, ...], position: int, *new: Factor) -> Product:
@@ -201,28 +202,41 @@ class Moves:
         return self._best(whole, self.bank, unit, make)
 
     def pairs(self) -> Iterator[Sum]:
-        """Yield the best sums of two terms with no inner constant, out of all pairs.
+        """Yield promising sums of two terms, with and without a constant, out of all pairs.
 
-        A greedy search misses those whose two terms are poor alone.
+        A greedy search misses those whose terms are poor alone.
         """
-        plain = [i for i, family in enumerate(self.bank.families) if family.inner is None]
-        stems = self._multipliers[: max(_MOST_PAIRED // len(plain), 1)]
-        products = [stem + self.bank.families[i].template for stem in stems for i in plain]
+        sizes, starts = np.diff(self.bank.starts), self.bank.starts
+        choices = [
+            (self._lengths[i] + self.problem.length((Term(1.0, stem),)), stem, i)
+            for stem in self._multipliers
+            for i in np.flatnonzero(sizes <= _MOST_PAIRED_IN_FAMILY).tolist()
+        ]
+        choices.sort(key=lambda choice: choice[0])
+        edges = np.cumsum([0, *(sizes[i] for *_, i in choices)])
+        edges = edges[edges <= _MOST_PAIRED]
+        lengths, stems, families = zip(*choices[: len(edges) - 1], strict=True)
         unit = np.vstack(
-            [self._times(stem)[self.bank.starts[plain]] for stem in stems], dtype=float
+            [
+                self._times(s)[starts[i] : starts[i + 1]]
+                for s, i in zip(stems, families, strict=True)
+            ]
         )
-        lengths = np.array([self.problem.length((Term(1.0, factors),)) for factors in products])
-        shared, pull, target = unit @ unit.T, unit @ self.problem.target, self.problem.target
-        room = 1 - shared * shared
-        gain = np.square(pull)[:, None] + np.square(pull - shared * pull[:, None]) / room
-        costs = (
-            self.problem.surprise(np.maximum(target @ target - gain, 0))
-            + lengths
-            + lengths[:, None]
-        )
-        costs[np.tril_indices_from(costs)] = costs[room < 1e-4] = np.inf
-        for best in np.argsort(costs, axis=None)[:_PAIRS]:
-            yield tuple(Term(Free(1), products[i]) for i in divmod(best, len(products)))
+
+        def term(choice: int, row: int) -> Term:
+            return Term(Free(1), stems[choice] + self.bank.families[families[choice]].member(row))
+
+        for base, errors in seeds.paired(unit, self.problem.columns((Term(Free(1)),))[0]):
+            least = np.minimum.reduceat(np.minimum.reduceat(errors, edges[:-1]), edges[:-1], 1)
+            least[np.tril_indices_from(least, -1)] = np.inf
+            surprise, length = self.problem.surprise(least), np.add.outer(lengths, lengths)
+            # On a grid even the true form has a sizeable error, so errors also get a light weight.
+            for weight in (1, _LIGHT_EVIDENCE / self.problem.evidence):
+                for best in np.argsort(weight * surprise + length, axis=None)[:_PAIRS]:
+                    a, b = divmod(best, len(least))
+                    block = errors[edges[a] : edges[a + 1], edges[b] : edges[b + 1]]
+                    i, j = divmod(int(block.argmin()), block.shape[1])
+                    yield term(a, i), term(b, j), *base
 
     def around(self, fit: Fit) -> Iterator[Proposal]:
         """Yield the neighbours of a fit."""
@@ -238,9 +252,18 @@ class Moves:
             gap = _Gap.of(fit, columns, owners, [i])
             yield gap.terms, gap.error
             yield from self._changed(whole, gap, i)
-            if i < len(fit.terms) - 1 and not self.grammar.ridges:  # One new term may do for two.
-                pair = [i, int(self.rng.integers(i + 1, len(fit.terms)))]
-                yield from self._added(_Gap.of(fit, columns, owners, pair), self._multipliers[:4])
+            for several in () if self.grammar.ridges else self._groups(fit.terms, i):
+                gap = _Gap.of(fit, columns, owners, several)
+                yield from self._added(gap, self._multipliers[:4])
+
+    def _groups(self, terms: Sum, i: int) -> Iterator[list[int]]:
+        """Yield terms for which one new one may do: a pair, and those within term i's variables."""
+        if i < len(terms) - 1:
+            yield [i, int(self.rng.integers(i + 1, len(terms)))]
+        used = [variables_in((term,)) for term in terms]
+        within = [j for j, own in enumerate(used) if own and own <= used[i]]
+        if 1 < len(within) < sum(map(bool, used)):
+            yield within
 
     def _changed(self, whole: _Gap, gap: _Gap, term: int) -> Iterator[Proposal]:
         """Yield the formula with one term replaced, multiplied, cut down or grown."""

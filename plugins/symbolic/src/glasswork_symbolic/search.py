@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import attrs
 import numpy as np
 
-from glasswork_symbolic import calculus, seeds
+from glasswork_symbolic import seeds
 from glasswork_symbolic.fitting import Fit, Problem, refine, solve, standard
 from glasswork_symbolic.formula import Free, Sum, Term, monomial, outline, size
 from glasswork_symbolic.grammar import Bank, Grammar
@@ -18,7 +18,7 @@ from glasswork_symbolic.moves import Moves, Proposal
 # formulas grow; the limits keep the search looking for a short exact form.
 _LIMITS = (18, math.inf, 30, math.inf, 44, math.inf, 62)
 _GROWTH = 24
-_TRIED, _REFINED = 36, 6
+_TRIED, _REFINED, _PAIRS_REFINED = 36, 6, 25
 _PATIENCE, _PATIENCE_AT_FLOOR = 24, 6
 
 
@@ -39,7 +39,7 @@ class Search:
     def _keep(self, fit: Fit) -> None:
         key = outline(fit.terms)
         better = key not in self.fits or fit.score < self.fits[key].score - 0.5
-        if better and calculus.is_safe(fit.terms, self.problem.points):
+        if better and self.problem.admits(fit.terms):
             self.fits[key] = fit
 
     def _fit(self, formulas: Iterable[Sum], refined: int) -> None:
@@ -78,7 +78,7 @@ class Search:
     ) -> None:
         """Improve on the fits until `budget` columns have been fitted, or nothing gets better."""
         problem, moves = self.problem, Moves(self.problem, self.grammar, bank, rng)
-        self.start(moves.pairs())
+        self.start(moves.pairs(), _PAIRS_REFINED)
         stop, stale, best = problem.work + budget, 0, self.ranked()[0]
         for limit in itertools.cycle(_LIMITS):
             settled = best.misfit < 1.2

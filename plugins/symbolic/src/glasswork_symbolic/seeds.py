@@ -67,6 +67,24 @@ def sums(products: list[Product], columns: Array, target: Array, most: int) -> I
             yield tuple(Term(Free(1), products[i]) for i in order[:count])
 
 
+def paired(unit: Array, known: Array) -> Iterator[tuple[Sum, Array]]:
+    """Yield the errors of each pair of unit columns: alone, and then beside a constant term.
+
+    `known` has the constant's column and the target.
+    """
+    one, target = known[0] / np.linalg.norm(known[0]), known[1]
+    shared, pull, level = (unit @ unit.T).astype(float), unit @ target, unit @ one
+    error = target @ target
+    for base in ((), (Term(Free(1)),)):
+        if base:
+            shared -= np.outer(level, level)
+            pull, error = pull - level * (one @ target), error - (one @ target) ** 2
+        own = shared.diagonal()[:, None]
+        room = own.T - shared * shared / own
+        gain = pull[:, None] ** 2 / own + np.square(pull - shared * (pull[:, None] / own)) / room
+        yield base, np.where((room > 1e-4) & (own > 1e-4), abs(error - gain), np.inf)
+
+
 def _paths(columns: Array, degrees: Array, target: Array, most: int) -> Iterator[dict[int, float]]:
     """Yield the weights of sparse fits that are much better than any shorter one."""
     scale = np.linalg.norm(columns, axis=1)

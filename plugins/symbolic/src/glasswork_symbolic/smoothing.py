@@ -119,11 +119,14 @@ def _variable(batches: list[Batch], v: int) -> tuple[float, float]:
     least = (_LEAST_NOISE * (values.std() + 1e-6 * abs(values.mean()) or 1)) ** 2
     variance = max(process.signal * process.ratio / seen.mean(), least)
 
-    # Noise often grows with the value: let its variance be a + b * value².
+    # Noise often grows with the value: let its variance be a + b * value², as the lower half
+    # of the values and all of them show it.
     squares, level = np.square(values - smoothed), np.square(smoothed)
-    squares, scale = squares / (squares.mean() or 1), level.mean() or 1
-    centred = level / scale - 1
-    slope = float(np.clip((centred @ squares) / (centred @ centred + 1), 0, 0.98))
+    low = level <= np.median(level)
+    drop = 1 - squares[low].mean() / (squares.mean() + 1e-300)
+    scale = level.mean() + 1e-300
+    slope = np.clip(drop / (1 - level[low].mean() / scale + 1e-9), 0, 0.98)
+    slope *= drop > 3 / np.sqrt(len(level))  # Or else it is chance.
     for batch in batches:
         grown = 1 + slope * (np.square(batch.smooth[v]) / scale - 1)
         batch.noise[v] = np.where(

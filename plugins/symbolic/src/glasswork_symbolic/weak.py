@@ -66,12 +66,14 @@ class WeakForm:
     Attributes:
         origin: What each observed variable and axis is measured from.
         bounds: The least value of each variable's states.
+        blur: How far off the estimates of each variable and axis may be.
         prices: The nats of naming each of a formula's variables.
     """
 
     derivatives: Sequence[Derivative]
     origin: Array
     bounds: Array
+    blur: Array
     prices: list[float]
 
     def leads(self) -> list[list[int]]:
@@ -164,6 +166,7 @@ class WeakForm:
             floor=share + _LEAST_SHARE * float(target @ target),
             evidence=max(share * len(target), 2),
             prices=self.prices,
+            blur=self.blur,
         )
 
     def integration_error(self, batches: Sequence[Batch], equation: Equation) -> float:
