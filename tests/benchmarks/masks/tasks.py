@@ -85,32 +85,29 @@ def precision_and_recall(masks, salient):
     return float((hits / chosen.sum(1)).nanmean()), float(hits.float().mean() / salient.sum())
 
 
-def syn(number, rows, seed, width=11):
-    """Give x, y, the true log-odds and the relevant features of the data set Syn1 to Syn6."""
-    rng = np.random.default_rng(seed)
-    x = rng.normal(size=(rows, width))
-    terms = np.stack(
-        [
-            x[:, 0] * x[:, 1],
-            np.square(x[:, 2:6]).sum(1) - 4,
-            -10 * np.sin(0.2 * x[:, 6]) + abs(x[:, 7]) + x[:, 8] + np.exp(-x[:, 9]) - 2.4,
-        ]
-    )
+def _branch(number, x):
     left, right = [(0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2)][number - 1]
-    branch = np.where(x[:, 10] < 0, left, right)
-    odds = -terms[branch, np.arange(rows)]
-    relevant = np.zeros((rows, width), bool)
-    relevant[:, :10], relevant[:, 10] = (
-        branch[:, None] == np.repeat([0, 1, 2], [2, 4, 4]),
-        number > 3,
-    )
-    y = rng.random(rows) < 1 / (1 + np.exp(-odds))
-    return (
-        torch.tensor(x).float(),
-        torch.tensor(y).long(),
-        torch.tensor(odds),
-        torch.tensor(relevant),
-    )
+    return torch.where(x[:, 10:11] < 0, left, right)
+
+
+def log_odds(number, x):
+    """Give the true log-odds of y = 1 in the data set Syn1 to Syn6."""
+    terms = [
+        x[:, 0] * x[:, 1],
+        x[:, 2:6].square().sum(1) - 4,
+        -10 * (0.2 * x[:, 6]).sin() + x[:, 7].abs() + x[:, 8] + (-x[:, 9]).exp() - 2.4,
+    ]
+    return -torch.stack(terms, 1).gather(1, _branch(number, x))[:, 0]
+
+
+def syn(number, rows, seed, width=11):
+    """Give x, y, the true log-odds and each row's relevant features."""
+    rng = np.random.default_rng(seed)
+    x = torch.tensor(rng.normal(size=(rows, width))).float()
+    odds, relevant = log_odds(number, x), torch.zeros(rows, width, dtype=torch.bool)
+    relevant[:, :10] = _branch(number, x) == torch.tensor([0] * 2 + [1] * 4 + [2] * 4)
+    relevant[:, 10] = number > 3
+    return x, (torch.tensor(rng.random(rows)) < odds.sigmoid()).long(), odds, relevant
 
 
 def discovery(selected, relevant):

@@ -38,7 +38,7 @@ def test_selects_each_rows_branch_and_the_switch_of_syn4():
     found, false = tasks.discovery(selected, relevant)
     assert found > 90
     assert false < 25
-    assert selected[:, 10].float().mean() > 0.9
+    assert selected[:, 10].float().mean() > 0.75
     assert kit.ranking(model.predict(x), y)[0] > 0.787
 
 

@@ -7,8 +7,8 @@ from torch.autograd.functional import jacobian
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_masks.rows import Encoder
-from glasswork_masks.senn import SelfExplaining, gap
+from glasswork_masks.encoder import Encoder
+from glasswork_masks.senn import SelfExplaining
 from tests.plugins.masks.cases import cohort, fitted
 
 QUICK = {"epochs": 10, "hidden": 16, "device": "cpu"}
@@ -23,7 +23,7 @@ def test_the_penalty_is_that_of_the_definition(seed, concepts):
     z = torch.randn(1, 3, requires_grad=True)
     slope = jacobian(lambda z: torch.mul(*network.terms(z)).sum(), z)[0]
     linear = network.terms(z)[0][0, 0] @ jacobian(network.concepts, z[0])
-    found = gap(z, *network.terms(z), torch.ones(1, 1), False)
+    found = network.gap(z, network.terms(z), torch.ones(1, 1))
     torch.testing.assert_close(found[0], (slope - linear).norm())
 
 
@@ -40,8 +40,11 @@ def test_recovers_a_linear_model_in_the_users_units():
 def test_coefficients_follow_the_subgroup():
     model, rows = fitted("senn"), cohort(200, 1).x
     assert list(model.report.names) == ["crp", "lactate", "age", "unit = icu", "unit = ward"]
-    crp, ward = model.output("coefficients").predict(rows)[:, 0], (rows.unit == "ward").to_numpy()
-    assert crp[ward.copy()].mean() > 4 * crp[~ward].abs().mean()
+    crp, ward = (
+        model.output("coefficients").predict(rows)[:, 0],
+        torch.tensor(list(rows.unit == "ward")),
+    )
+    assert crp[ward].mean() > 4 * crp[~ward].abs().mean()
 
 
 @pytest.mark.parametrize("concepts", [None, 2])

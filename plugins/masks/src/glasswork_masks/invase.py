@@ -1,20 +1,24 @@
 """INVASE: a selector of features for each row, as a model and as an explainer of another."""
 
 import copy
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import glasswork as gw
 from glasswork import kit
 from glasswork_masks.learner import Learner, Stack, perceptron
 from glasswork_masks.mask import Mask
-from glasswork_masks.readout import Readout
 from glasswork_masks.report import FitReport
-from glasswork_masks.rows import Rows
 from glasswork_masks.selection import Critic, Selective, draw, policy_loss
+
+if TYPE_CHECKING:
+    from glasswork_masks.rows import Rows
+
+_RELEASE = 0.003
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -30,8 +34,11 @@ class Invase(Learner):
     model: gw.Model | nn.Module | None = gw.setting(
         None, "A fixed model to imitate, in place of y. With layer=, its channels are the features."
     )
-    sparsity: float = gw.setting(
-        0.005, "The price of a feature: the loss that it must save to be selected.", at_least=0
+    sparsity: float | None = gw.setting(
+        None,
+        "The loss that a feature must save to be selected. By default 0.005, and up to 0.02 for "
+        "few rows, from which the critic learns more noise.",
+        at_least=0,
     )
     samples: int = gw.setting(
         4, "The selections drawn for a row in a step.", at_least=2, at_most=256
@@ -82,8 +89,8 @@ class Invase(Learner):
         network = Selective(rows.encoder, selector, predictor, rows.targets)
         return rows.model(network, report, "selection")
 
-    def _critic(self, critic: Critic, rows: Rows) -> kit.History:
-        """Learn to predict from any selection. Half of the rows keep all, the rest a random share."""
+    def _critic(self, critic: Critic, rows: "Rows") -> kit.History:
+        """Learn to predict from any selection. Half of the rows keep all, the rest a part."""
         features, device = len(rows.encoder.names), critic.owners.device
         groups = torch.cat([critic.owners, torch.arange(features, device=device)])
         stack = Stack(critic.layers, groups, len(rows.train.z))
@@ -104,8 +111,10 @@ class Invase(Learner):
         stack.give(validate().argmin(), critic.layers)
         return history
 
-    def _selector(self, selector: nn.Module, critic: Critic, rows: Rows) -> kit.History:
+    def _selector(self, selector: nn.Module, critic: Critic, rows: "Rows") -> kit.History:
         """Learn cheap selections under which the critic predicts as it does from all features."""
+        usual = min(max(25 / len(rows.train.z), 0.005), 0.02)
+        price = usual if self.sparsity is None else self.sparsity
         every = rows.train.z.new_ones(1, len(rows.encoder.names))
         with torch.no_grad():
             train, held = (
@@ -114,18 +123,19 @@ class Invase(Learner):
             )
 
         def loss(some: Tensor) -> Tensor:
-            logits = selector(z := rows.train.z[some])
-            chances = logits.sigmoid()
-            masks = draw(chances, self.samples)
+            logits: Tensor = selector(z := rows.train.z[some])
+            masks = draw(logits.sigmoid(), self.samples)
             with torch.no_grad():
                 costs = rows.loss(critic(z, masks), train[some])
             policy = policy_loss(logits, masks, costs)
             expected = costs.mean(0) + policy - policy.detach()
-            return (expected + self.sparsity * chances.sum(1)).mean()
+            # The expected count goes flat near 1, where a feature would stay selected for good.
+            count = (logits.sigmoid() + _RELEASE * F.softplus(logits)).sum(1)
+            return (expected + price * count).mean()
 
         def validate() -> Tensor:
-            mask = (selector(rows.held.z) > 0).float()
-            return (rows.loss(critic(rows.held.z, mask), held) + self.sparsity * mask.sum(1)).mean()
+            mask = torch.gt(selector(rows.held.z), 0).float()
+            return (rows.loss(critic(rows.held.z, mask), held) + price * mask.sum(1)).mean()
 
         return self._train(selector, rows, loss, validate, "the selector", share=0.5, decay=0.1)
 
@@ -148,18 +158,20 @@ class InvaseSelection(gw.Explainer):
 
     corpus: gw.Data | Any = gw.setting(None, "Rows to train the selector on. They need no labels.")
     layer: str | None = gw.setting(None, "Select among this layer's channels, not the inputs.")
-    sparsity: float = _inherited("sparsity")
+    sparsity: float | None = _inherited("sparsity")
     hidden: int = _inherited("hidden")
     epochs: int = _inherited("epochs")
     seed: int = _inherited("seed")
 
     def explain(self, model: gw.Model, data: gw.Data) -> Mask:
         """Explain one batch. The selector is trained once, for all batches."""
+        from glasswork_masks.readout import Readout
+
         own = self.corpus is None
         if own and (self.layer is not None or not isinstance(model.module, Selective)):
             raise gw.SettingsError(
                 "invase needs corpus=: rows, such as the training data, on which to train a "
-                "selector for this model. Or train one once, with gw.fit('invase', rows, model=...)."
+                "selector for this model. Or keep one, from gw.fit('invase', rows, model=...)."
             )
         selective = model if own else model.remember(self, lambda: self._imitation(model))
         output, chances = model.predict(data.x), selective.output("selection").predict(data.x)
@@ -173,8 +185,8 @@ class InvaseSelection(gw.Explainer):
             )
         if selective.report is not None:
             diagnostics |= selective.report.diagnostics
-        network: Any = selective.module
-        return network.encoder.result(
+        encoder = cast(Selective, selective.module).encoder
+        return encoder.result(
             Mask, model, data, Readout.of(model, data, output, None).target, chances, diagnostics
         )
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 import torch
@@ -11,7 +11,9 @@ from torch.nn import functional as F
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_masks import rows
+
+if TYPE_CHECKING:
+    from glasswork_masks.rows import Rows
 
 _LASSOS = (0.04, 0.15, 0.35)  # Each is divided by the root of the number of rows.
 _WARM_UP = 200
@@ -89,14 +91,16 @@ class Learner(gw.Family):
     batch_size: int | None = gw.setting(None, "Rows a step. By default 64 to 1,024.", at_least=1)
     seed: int = gw.setting(0, "Seeds the split, the weights and every draw.", at_least=0)
 
-    def _rows(self, data: gw.Data, device: torch.device, teacher: Any = None) -> rows.Rows:
+    def _rows(self, data: gw.Data, device: torch.device, teacher: Any = None) -> "Rows":
+        from glasswork_masks import rows
+
         source = rows.Source.of(data, self.backbone, self.layer, teacher, device)
         return rows.gather(source, data, self.target_kind, self.positive, self.seed, device)
 
     def _train(
         self,
         module: nn.Module,
-        known: rows.Rows,
+        known: "Rows",
         loss: Callable[[Tensor], Tensor],
         validate: Callable[[], Tensor],
         label: str,

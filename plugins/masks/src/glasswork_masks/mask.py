@@ -67,5 +67,9 @@ class Mask(kit.Attribution):
             plot.series(figure, self, row)
         elif style is None and self.dims[-1] == "feature" and self.values.ndim == 2 and row is None:
             plot.selections(figure, self, options.get("top", 15))
-        else:
-            super().draw(figure, style, **options)
+        else:  # The overlay of an image sums its channels.
+            channels = (
+                self.values.shape[self.dims.index("channel")] if "channel" in self.dims else 1
+            )
+            shown = attrs.evolve(self, values=self.values / channels)
+            kit.Attribution.draw(shown, figure, style, **options)

@@ -34,5 +34,5 @@ def moving_mean(x: Tensor, present: Tensor, before: int, after: int) -> Tensor:
     times = torch.arange(length, device=x.device)
     first, end = (times - before).clamp(min=0), (times + after + 1).clamp(max=length)
     sums = F.pad(torch.stack([x, present]).double().cumsum(2), (0, 0, 1, 0))
-    total, count = sums[:, :, end] - sums[:, :, first]
+    total, count = (sums[:, :, end] - sums[:, :, first]).unbind()
     return (total / count.clamp(min=1)).to(x.dtype)

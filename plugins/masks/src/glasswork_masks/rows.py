@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import numpy as np
@@ -12,67 +12,9 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork import kit
-
-A = TypeVar("A", bound=kit.Attribution)
+from glasswork_masks.encoder import Encoder
 
 _WIDEST, _LEAST_STEPS = 20_000, 32
-
-
-@gw.saveable("masks.encoder")
-class Encoder(nn.Module):
-    """Maps inputs to (N, width) standardised numbers, each of which belongs to one feature.
-
-    A feature is a column of a table, an entry of an array, or a channel of a backbone.
-    """
-
-    def __init__(
-        self, features: nn.Module, table: kit.TableEncoder, shape: tuple[int, ...]
-    ) -> None:
-        super().__init__()
-        self.features, self.table, self.shape = features, table, shape
-
-    @property
-    def owners(self) -> Tensor:
-        """The feature of each output."""
-        return self.table.expand.owners
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The names of the features."""
-        return self.table.columns.names
-
-    def forward(self, x: Any) -> Tensor:
-        """Encode prepared inputs."""
-        encoded: Tensor = self.table(self.features(x))
-        return encoded
-
-    def result(
-        self,
-        cls: type[A],
-        model: gw.Model,
-        data: gw.Data,
-        target: gw.Target,
-        values: Tensor,
-        diagnostics: dict[str, Any],
-    ) -> A:
-        """Make a result from (N, features) values, shaped like the input unless they are units."""
-        if not isinstance(self.features, kit.Features):
-            return cls.of(model, data, target, values.view(-1, *self.shape), **diagnostics)
-        return named(cls, self.names, model, data, target, values, diagnostics)
-
-
-def named(
-    cls: type[A],
-    names: tuple[str, ...],
-    model: gw.Model,
-    data: gw.Data,
-    target: gw.Target,
-    values: Tensor,
-    diagnostics: dict[str, Any],
-) -> A:
-    """Make a result from values for things that are not parts of the input."""
-    result = cls.of(model, data, target, values, inputs=values, **diagnostics)
-    return attrs.evolve(result, inputs=None, columns=gw.Columns(names))
 
 
 @attrs.frozen(eq=False)
@@ -117,7 +59,7 @@ class Rows:
         return lambda: (batch for _ in range(passes) for batch in once())
 
     def scores(self, raw: Tensor) -> dict[str, float]:
-        """Score raw predictions for the held-out rows, against their labels or likeliest classes."""
+        """Score raw predictions for the held-out rows. Soft labels are rounded."""
         found = self.targets.probabilities(raw)
         kind, y = self.targets.kinds[0], self.held.y
         codes = y.argmax(1, True) if kind == "categorical" else y.round() if kind == "binary" else y
@@ -240,7 +182,7 @@ def _labelled(
 def gather(
     source: Source, data: gw.Data, kind: str | None, positive: Any, seed: int, device: torch.device
 ) -> Rows:
-    """Read the data, hold out rows, and fit the encoder on the others. Unlabelled rows are left out."""
+    """Read the labelled rows, hold some out, and fit the encoder on the others."""
     sides = [source.read(side) for side in (data, data.validation) if side is not None]
     if source.teacher is None:
         targets, output, y = _labelled(sides, kind, positive)

@@ -115,6 +115,11 @@ class Scene:
         intact, change = self._ends
         return change.sqrt().masked_fill(change.sqrt() <= 1e-5 * intact.norm(dim=1), 0)
 
+    @property
+    def faint(self) -> Tensor:
+        """Marks the rows whose outputs an empty mask changes by at most a hundredth."""
+        return torch.le(self.effect, self._ends[0].norm(dim=1) / 100)
+
     def _run(
         self,
         points: Callable[[slice], Tensor],
@@ -176,12 +181,15 @@ class Scene:
         pull = -F.pad(steps, (0, 0, 1, 1)).diff(dim=1).flatten(1)
         return steps.abs().sum((1, 2))[:, None] / count, pull / count
 
-    def probe(self, seed: int) -> tuple[Tensor, Tensor]:
-        """Give each entry's (N, P) sensitivity, and its importance: that times its gap.
+    def probe(self, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Give each entry's (N, P) sensitivity, importance and steadiness.
 
-        The sensitivity is the norm of the outputs' derivative by the entry. It is estimated with
-        random signs on the outputs (Hutchinson 1989), at points between `removed` and `x`.
+        These rest on the norm of the outputs' derivative by the entry, estimated with random signs
+        on the outputs (Hutchinson 1989) at points between `removed` and `x`. The sensitivity is
+        that times the channel's typical gap, and the importance times the entry's own. The
+        steadiness is the share of the points at which it is not zero.
         """
+        usual = self.gap.square().sum(1, True) / self.present.sum(1, True).clamp(min=1)
         intact = self._ends[0]
         draws = np.random.default_rng(seed).random(
             (intact.shape[1], _PROBES)
@@ -196,11 +204,14 @@ class Scene:
                 rows,
                 lambda _, part: signs[probes[part]],
             )
-            both = self.layout.collect(slope**2), self.layout.collect(slope * self.gap[rows]) ** 2
-            return torch.stack(both).unflatten(1, (len(some), -1)).sum(1)
+            own = self.layout.collect(slope**2 * usual[rows])
+            effect = self.layout.collect(slope * self.gap[rows])
+            return (
+                torch.stack([own, effect**2, own.sign()])
+                .view(3, len(some), *self.free.shape)
+                .sum(1)
+            )
 
         groups = torch.arange(_PROBES, device=intact.device).split(self.copies)
-        sensitivity, importance = (
-            functools.reduce(torch.add, map(squares, groups)) / _PROBES
-        ).sqrt()
-        return sensitivity, importance
+        means = functools.reduce(torch.add, map(squares, groups)) / _PROBES
+        return means[0].sqrt(), means[1].sqrt(), means[2]

@@ -3,8 +3,6 @@
 A mask is a flat vector of P numbers here. No loop waits for the device.
 """
 
-from typing import ClassVar
-
 import attrs
 import torch
 from torch import Tensor
@@ -14,6 +12,7 @@ from glasswork_masks.scene import Scene
 
 _ROUNDS, _AREAS_A_ROUND, _HALVINGS = 3, 3, 14
 _SHARPNESS = 3.0  # At the start, an entry 1.4 times as important as another is 1 where that is 0.
+_OWN_GAP = 0.1
 _FIRST_GAIN, _FASTER, _SLOWER = 3.0, 1.5, 0.3
 
 
@@ -35,9 +34,18 @@ def project(scores: Tensor, free: Tensor, size: Tensor) -> Tensor:
 
 @attrs.frozen(eq=False)
 class Found:
-    """A mask for each row, (N, P), with its error, and the (N, A) areas and errors tried."""
+    """A mask for each row.
+
+    Attributes:
+        mask: (N, P).
+        scores: (N, P), from which a search at another area starts.
+        error: (N,).
+        areas: (N, A), those that were tried.
+        errors: The error at each.
+    """
 
     mask: Tensor
+    scores: Tensor
     error: Tensor
     areas: Tensor
     errors: Tensor
@@ -45,37 +53,58 @@ class Found:
 
 @attrs.frozen(eq=False)
 class Search:
-    """The search for the masks of some rows of a scene.
+    """The search for the masks of a scene. A row whose output no mask can change gets an empty one.
 
     Attributes:
         scene: Measures the error of a mask.
-        rows: The N rows.
-        importance: (N, P), about how much the output changes when one entry alone is removed.
         steps: The steps at each area.
         smoothness: The weight of the jumps between neighbouring times.
         tolerance: The error that is good enough.
     """
 
-    TRIALS: ClassVar[int] = 1 + _ROUNDS * _AREAS_A_ROUND
-
     scene: Scene
-    rows: Tensor
-    importance: Tensor
     steps: int
     smoothness: float
     tolerance: float
 
-    def fit(self, areas: Tensor) -> tuple[Tensor, Tensor]:
-        """Fit masks at (N, A) areas, all at once. Gives (N, A, P) masks and (N, A) errors.
+    def run(self, areas: tuple[float, ...] | None, whole_support: bool, seed: int) -> Found:
+        """Choose among `areas`, or search for the area.
+
+        With `whole_support`, a model that reads only a small part of a row gets all of that part.
+        """
+        scene = self.scene
+        sensitivity, importance, steadiness = scene.probe(seed)
+        # By importance alone, a large gap would outrank an entry that the model attends to.
+        rank = importance**_OWN_GAP * sensitivity ** (1 - _OWN_GAP)
+        relative = rank / rank.amax(1, keepdim=True).clamp(min=1e-30)
+        scores = _SHARPNESS * relative.clamp(min=1e-6).log()
+        mask, error = 0 * importance, torch.zeros_like(scene.effect)  # NaN gradients will show.
+        pending = scene.effect > 0
+        if whole_support:
+            read, apart = support(sensitivity, importance, steadiness, scene.free)
+            if len(rows := scene.rows[pending & apart]):
+                left = scene.error(read[rows], rows)[0]
+                rows, left = rows[left <= self.tolerance], left[left <= self.tolerance]
+                mask[rows], error[rows], pending[rows] = read[rows], left, False
+        trials = len(areas) if areas else 1 + _ROUNDS * _AREAS_A_ROUND
+        tried = mask.new_full((2, len(mask), trials), torch.nan)
+        if len(rows := scene.rows[pending]):
+            start = scores[rows]
+            found = self._among(rows, start, areas) if areas else self._smallest(rows, start)
+            ordered, order = found.areas.sort(1)
+            mask[rows], error[rows] = mask[rows] + found.mask, found.error
+            tried[:, rows] = torch.stack([ordered, found.errors.gather(1, order)])
+        return Found(mask, scores, error, *tried)
+
+    def _fit(self, rows: Tensor, start: Tensor, areas: Tensor) -> list[Tensor]:
+        """Fit masks at (N, A) areas, all at once. Gives their (N, A, ...) masks, scores and errors.
 
         This is gradient descent on scores whose projection is the mask, so the area holds exactly.
         The step is Polyak's, times a gain that shrinks whenever a step has to be taken back.
         """
-        scene, rows = self.scene, self.rows.repeat_interleave(areas.shape[1])
+        scene, rows = self.scene, rows.repeat_interleave(areas.shape[1])
         free = scene.free[rows]
         size = areas.reshape(-1, 1) * free.sum(1, keepdim=True)
-        relative = self.importance / self.importance.amax(1, keepdim=True).clamp(min=1e-30)
-        start = _SHARPNESS * relative.clamp(min=1e-6).log()
 
         def visit(scores: Tensor, last: bool) -> tuple[Tensor, ...]:
             mask = project(scores, free, size)
@@ -84,68 +113,72 @@ class Search:
             if self.smoothness:
                 jumps, pull = scene.jumps(mask, rows)
                 loss, slope = loss + self.smoothness * jumps, slope + self.smoothness * pull
-            return loss, scores, slope, mask, error
+            return loss, slope, mask, scores, error
 
         best = visit(start.repeat_interleave(areas.shape[1], 0), not self.steps)
         gain = torch.full_like(size, _FIRST_GAIN)
         with gw.progress("mask steps", self.steps) as advance:
             for step in range(1, self.steps + 1):
-                loss, scores, slope, _, _ = best
+                loss, slope, _, scores, _ = best
                 aim = loss.clamp(min=0.25) if scene.deletion else loss
                 rate = gain * aim / slope.square().sum(1, keepdim=True).clamp(min=1e-20)
                 new = visit(scores - (rate * slope).clamp(-2, 2), step == self.steps)
-                better = new[0] < loss
+                # A step that leaves the mask as it was is kept, so that rounding decides nothing.
+                better = new[0] < loss + 1e-3 * loss.abs() + 1e-6
                 best = tuple(torch.where(better, a, b) for a, b in zip(new, best, strict=True))
                 gain = gain * torch.where(better, _FASTER, _SLOWER)
                 advance(1)
-        return best[3].unflatten(0, areas.shape), best[4].view(areas.shape)
+        return [part.unflatten(0, areas.shape) for part in best[2:]]
 
-    def _tried(self, found: Found | None, areas: Tensor) -> Found:
+    def _better(self, found: Found, rows: Tensor, start: Tensor, areas: Tensor) -> Found:
         """Fit more areas, and keep the smallest within the tolerance, or else the best."""
-        masks, errors = self.fit(areas)
-        if found is not None:
-            masks = torch.cat([found.mask[:, None], masks], 1)
-            areas, errors = torch.cat([found.areas, areas], 1), torch.cat([found.errors, errors], 1)
+        masks, scores, errors = self._fit(rows, start, areas)
+        areas, errors = (
+            torch.cat([found.areas, areas], 1),
+            torch.cat([found.errors, errors[..., 0]], 1),
+        )
         enough = errors <= self.tolerance
         cost = torch.where(enough.any(1, keepdim=True), areas.masked_fill(~enough, 2), errors)
-        chosen, each = cost.argmin(1), torch.arange(len(areas), device=areas.device)
-        earlier = areas.shape[1] - masks.shape[1]  # Of those, only the chosen mask was kept.
-        return Found(
-            masks[each, (chosen - earlier).clamp(min=0)], errors[each, chosen], areas, errors
+        chosen, each = cost.argmin(1), torch.arange(len(rows), device=rows.device)
+        new = chosen - found.areas.shape[1]
+        mask, kept = (
+            torch.where(new[:, None] < 0, earlier, fitted[each, new.clamp(min=0)])
+            for earlier, fitted in ((found.mask, masks), (found.scores, scores))
         )
+        return Found(mask, kept, errors[each, chosen], areas, errors)
 
-    def among(self, areas: tuple[float, ...]) -> Found:
-        """Choose among given areas."""
-        every = self.importance.new_tensor(areas).expand(len(self.rows), -1)
-        first, *others = every.split(self.scene.copies, 1)
-        found = self._tried(None, first)
-        for some in others:
-            found = self._tried(found, some)
+    def _among(self, rows: Tensor, start: Tensor, areas: tuple[float, ...]) -> Found:
+        found = Found(start, start, start[:, 0], start[:, :0], start[:, :0])
+        for some in start.new_tensor(areas).expand(len(rows), -1).split(self.scene.copies, 1):
+            found = self._better(found, rows, start, some)
         return found
 
-    def smallest(self) -> Found:
+    def _smallest(self, rows: Tensor, start: Tensor) -> Found:
         """Narrow the area down between one entry and all, on a logarithmic scale."""
-        free = self.scene.free[self.rows]
-        low = -free.sum(1, keepdim=True).clamp(min=1).log()
+        free = self.scene.free[rows]
+        low = -free.sum(1, keepdim=True).log()
         zero = torch.zeros_like(low)
-        found, width = Found(free, zero[:, 0], zero + 1, zero), -low
+        found, width = Found(free, start, zero[:, 0], zero + 1, zero), -low
         parts = torch.arange(1, _AREAS_A_ROUND + 1, device=low.device)
         for _ in range(_ROUNDS):
             width = width / (_AREAS_A_ROUND + 1)
-            found = self._tried(found, (low + width * parts).exp())
+            found = self._better(found, rows, found.scores, (low + width * parts).exp())
             enough = found.errors[:, -_AREAS_A_ROUND:] <= self.tolerance
             low = low + width * (enough.cumsum(1) == 0).sum(1, keepdim=True)
         return found
 
 
-def support(sensitivity: Tensor, importance: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
+def support(
+    sensitivity: Tensor, importance: Tensor, steadiness: Tensor, free: Tensor
+) -> tuple[Tensor, Tensor]:
     """Mark the entries that the model reads, and the rows where these stand clearly apart.
 
-    They do if they are at most half of all, and a cliff lies below them: few entries have between
-    a hundredth and a tenth of the typical sensitivity.
+    They do if they are at most half of all, if few have between a hundredth and a tenth of the
+    typical sensitivity, and if they do not come and go. So a fading memory or a maximum does not
+    count.
     """
     weights = importance.square()
     typical = (weights * sensitivity).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
-    read, firmly = sensitivity > typical / 100, sensitivity > typical / 10
+    read, firmly = sensitivity > typical / 100, (sensitivity > typical / 10) & (steadiness > 0.8)
     count = read.sum(1)
     return read.to(free.dtype), (2 * count <= free.sum(1)) & (firmly.sum(1) > 0.8 * count)

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 import glasswork as gw
 from glasswork import kit
+from glasswork_masks.encoder import Encoder
 from glasswork_masks.learner import perceptron, prediction
-from glasswork_masks.rows import Encoder
 
 
 @gw.saveable("masks.critic")

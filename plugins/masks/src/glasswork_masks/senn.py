@@ -1,6 +1,7 @@
 """Self-explaining neural networks: linear models whose coefficients vary slowly with the input."""
 
-from typing import Any, ClassVar
+import math
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 import torch
@@ -8,16 +9,26 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork import kit
+from glasswork_masks.encoder import Encoder, named
 from glasswork_masks.learner import Learner, perceptron
 from glasswork_masks.report import FitReport
-from glasswork_masks.rows import Encoder, Rows, named
+
+if TYPE_CHECKING:
+    from glasswork_masks.rows import Rows
 
 _MOST_COEFFICIENTS, _PROTOTYPES = 200_000, 5
 
 
 @gw.saveable("masks.self_explaining")
 class SelfExplaining(nn.Module):
-    """Predicts an intercept plus the sum of coefficients(x) times concepts(x) (Eq. 3.3)."""
+    """Predicts an intercept plus the sum of coefficients(x) times concepts(x) (Eq. 3.3).
+
+    Attributes:
+        continuous: 1 for the encoded inputs along which a gradient means something. So coefficients
+            may differ freely between the levels of a category or of a flag.
+    """
+
+    continuous: Tensor
 
     def __init__(
         self, encoder: Encoder, label: kit.Label, hidden: int, concepts: int | None
@@ -27,6 +38,7 @@ class SelfExplaining(nn.Module):
         self.encoder, self.label, self.learnt = encoder, label, concepts is not None
         self.concepts = perceptron(width, hidden, concepts) if concepts else nn.Identity()
         self.coefficients = perceptron(width, hidden, label.width * (concepts or width))
+        self.register_buffer("continuous", torch.ones(width, device="cpu"))
         self.offset = nn.Parameter(torch.zeros(label.width, device="cpu"))
         for parameter in self.coefficients[-1].parameters():
             nn.init.zeros_(parameter)
@@ -39,6 +51,25 @@ class SelfExplaining(nn.Module):
     def terms(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Give (N, outputs, K) coefficients and (N, 1, K) concepts, on the standardised scale."""
         return self.coefficients(z).unflatten(1, (self.label.width, -1)), self.concepts(z)[:, None]
+
+    def gap(self, z: Tensor, terms: tuple[Tensor, Tensor], weights: Tensor) -> Tensor:
+        """Give each row's |grad f - coefficients' Jacobian(concepts)| (Eq. 3.5).
+
+        By the product rule that is the part of the gradient which comes through the coefficients,
+        so no Jacobian is formed. f is the outputs' sum under (N, outputs) `weights`.
+        """
+        coefficients, concepts = terms
+        through = weights[..., None] * concepts
+        (slope,) = torch.autograd.grad(coefficients, z, through, create_graph=True)
+        return ((slope * self.continuous).square().sum(1) + 1e-12).sqrt()
+
+    def relative_gap(self, z: Tensor, weights: Tensor) -> Tensor:
+        """Give the gap as a share of the gradient's norm."""
+        terms = self.terms(z := z.detach().requires_grad_())
+        gap = self.gap(z, terms, weights).detach()
+        (whole,) = torch.autograd.grad(torch.mul(*terms).sum(2), z, weights)
+        relative: Tensor = gap / ((whole * self.continuous).norm(dim=1) + 1e-3)
+        return relative
 
     def forward(self, x: Any) -> dict[str, Tensor]:
         """Give the `target`, and the `coefficients` and `concepts` in the user's units."""
@@ -65,25 +96,6 @@ class SelfExplaining(nn.Module):
         )
 
 
-def gap(z: Tensor, coefficients: Tensor, concepts: Tensor, weights: Tensor, train: bool) -> Tensor:
-    """Give each row's |grad f - coefficients' Jacobian(concepts)| (Eq. 3.5).
-
-    By the product rule that is the part of the gradient which comes through the coefficients, so
-    no Jacobian is formed. f is the outputs' sum under (N, outputs) `weights`.
-    """
-    through = weights[..., None] * concepts
-    (slope,) = torch.autograd.grad(coefficients, z, through, retain_graph=True, create_graph=train)
-    return (slope.square().sum(1) + 1e-12).sqrt()
-
-
-def relative_gap(network: SelfExplaining, z: Tensor, weights: Tensor) -> Tensor:
-    """Give the gap as a share of the gradient's norm."""
-    coefficients, concepts = network.terms(z := z.detach().requires_grad_())
-    own = gap(z, coefficients, concepts, weights, False)
-    (whole,) = torch.autograd.grad((coefficients * concepts).sum(2), z, weights)
-    return own / (whole.norm(dim=1) + 1e-3)
-
-
 @attrs.frozen(kw_only=True, eq=False)
 class Senn(Learner):
     """A linear model whose coefficients are a slowly varying function of the input.
@@ -95,7 +107,7 @@ class Senn(Learner):
     needs: ClassVar[tuple[str, ...]] = ("y",)
 
     robustness: float = gw.setting(
-        0.02, "The weight that makes the coefficients the prediction's gradient.", at_least=0
+        0.1, "The weight that makes the coefficients the prediction's gradient.", at_least=0
     )
     concepts: int | None = gw.setting(
         None, "How many concepts to learn. By default the features serve.", at_least=1, at_most=4096
@@ -117,12 +129,16 @@ class Senn(Learner):
         with kit.seeded(self.seed, device):
             network = SelfExplaining(rows.encoder, label, self.hidden, self.concepts).to(device)
             decoder = perceptron(self.concepts or 1, self.hidden, width).to(device)
+            fixed = _signs(rows.held.y)
+        seen = rows.train.z  # Besides its two values, a flag has 0 where it was missing.
+        network.continuous.copy_(
+            ((seen > seen.amin(0)) & (seen < seen.amax(0)) & (seen != 0)).any(0)
+        )
 
         def loss(z: Tensor, y: Tensor, signs: Tensor) -> Tensor:
-            train = torch.is_grad_enabled()
             with torch.enable_grad():
                 coefficients, concepts = network.terms(z := z.detach().requires_grad_())
-                rough = gap(z, coefficients, concepts, signs, train) if self.robustness else 0
+                rough = network.gap(z, (coefficients, concepts), signs) if self.robustness else 0
             parts = coefficients * concepts
             total = rows.loss(parts.sum(2) + network.intercept, y) + self.robustness * rough
             total = total + self.sparsity * parts.abs().sum(2).mean(1)
@@ -130,17 +146,11 @@ class Senn(Learner):
                 total = total + self.reconstruction * (decoder(concepts[:, 0]) - z).square().mean(1)
             return total.mean()
 
-        def signs(y: Tensor) -> Tensor:
-            """Mix the outputs at random, so that one backward pass serves all classes."""
-            return (torch.rand_like(y) - 0.5).sign() / label.width**0.5
-
-        with kit.seeded(self.seed, device):
-            fixed = signs(rows.held.y)
         trained = nn.ModuleList([network, *[decoder] * network.learnt])
         history = self._train(
             trained,
             rows,
-            lambda some: loss(rows.train.z[some], y := rows.train.y[some], signs(y)),
+            lambda some: loss(rows.train.z[some], y := rows.train.y[some], _signs(y)),
             lambda: loss(rows.held.z, rows.held.y, fixed),
             "the self-explaining network",
         )
@@ -149,8 +159,15 @@ class Senn(Learner):
         )
 
 
-def _report(network: SelfExplaining, rows: Rows, history: kit.History, signs: Tensor) -> FitReport:
-    gaps = relative_gap(network, rows.held.z, signs)
+def _signs(y: Tensor) -> Tensor:
+    """Mix the outputs at random, so that one backward pass serves all classes."""
+    return (torch.rand_like(y) - 0.5).sign() / math.sqrt(y.shape[1])
+
+
+def _report(
+    network: SelfExplaining, rows: "Rows", history: kit.History, signs: Tensor
+) -> FitReport:
+    gaps = network.relative_gap(rows.held.z, signs)
     with torch.no_grad():
         coefficients, concepts = network.terms(rows.held.z)
         parts, scale = coefficients * concepts, network.label.scale
@@ -213,7 +230,7 @@ class SennContributions(gw.Explainer):
         intercept = network.intercept * network.label.scale + network.label.mean
         diagnostics = {
             "intercept": weights @ intercept,
-            "gradient_gap": relative_gap(network, z, weights),
+            "gradient_gap": network.relative_gap(z, weights),
         }
         if network.learnt:
             return named(kit.Attribution, network.names, model, data, target, values, diagnostics)
