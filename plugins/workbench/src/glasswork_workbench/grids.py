@@ -147,9 +147,11 @@ def _regular(data: bytes, separator: str, skipped: int, width: int) -> Any:
     if b'"' in data and (data.count(b'"') % 2 or f'{separator} "'.encode() in data):
         return None
     names = list(map(str, range(width)))
+    # Arrow's threads abort the process if they release Python's bytes while it exits.
+    (copy := pa.BufferOutputStream()).write(data)
     try:
         return pyarrow.csv.read_csv(
-            pa.BufferReader(data),
+            pa.BufferReader(copy.getvalue()),
             pyarrow.csv.ReadOptions(skip_rows=skipped, column_names=names, block_size=2**24),
             pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT)),

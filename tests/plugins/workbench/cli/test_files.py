@@ -34,6 +34,13 @@ def test_the_help_imports_nothing_heavy():
     assert out.stdout.endswith("set()\n")
 
 
+def test_a_process_that_ends_right_after_reading_exits_cleanly(tmp_path):
+    (tmp_path / "bare.csv").write_text("age,crp\n")
+    command = [sys.executable, "-m", "glasswork_workbench", "fit", "gvar", "bare.csv"]
+    out = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (out.returncode, out.stderr) == (1, "glasswork: bare.csv has no rows of data.\n")
+
+
 @pytest.mark.parametrize(
     ("fault", "status"), [(OSError(28, "Disk full"), 1), (KeyboardInterrupt(), 130)]
 )
