@@ -7,7 +7,6 @@ kept under GLASSWORK_CACHE, or in the temporary folder.
 import collections
 import functools
 import itertools
-import sys
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ import torch
 import glasswork as gw
 from glasswork_fairness import rates, threshold
 from tests.benchmarks.fairness import baselines, shortcuts, tables
-from tests.benchmarks.timing import machine, table, timed
+from tests.benchmarks.timing import main, table, timed
 
 SEEDS = range(10)
 FLOORS = {"adult": (0.52, 0.62), "bank": (0.80, 0.70), "compas": (0.55, 0.61)}  # The thesis's.
@@ -141,6 +140,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    print(machine(), end="\n\n")
-    for part in sys.argv[1:] or PARTS:
-        PARTS[part]()
+    main(PARTS)

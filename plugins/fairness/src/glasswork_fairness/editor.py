@@ -1,6 +1,7 @@
 """What the two repairs share: the split of the rows, the held-out test and the new model."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import attrs
@@ -58,7 +59,7 @@ class Debiaser(IntervalMethod, gw.Editor):
         "'balanced' keeps the most accuracy within the tolerance. 'published' follows the thesis, "
         "and keeps the least bias above the floor.",
     )
-    layer: Any = gw.setting(
+    layer: str | Sequence[str] | None = gw.setting(
         None, LAYER + "By default all of a small network, and the last layers of a large one."
     )
     held_out: float = gw.setting(

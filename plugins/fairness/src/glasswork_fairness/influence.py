@@ -1,6 +1,6 @@
 """Where a disparity lives: the influence of each unit and each input (Eq. 7.5 of the thesis)."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
@@ -90,7 +90,9 @@ class BiasInfluence(GroupMethod, gw.Explainer):
     name: ClassVar[str] = "bias_influence"
     rowwise: ClassVar[bool] = False
 
-    layer: Any = gw.setting("all", LAYER + "'all' is every hidden layer that can be pruned.")
+    layer: str | Sequence[str] | None = gw.setting(
+        "all", LAYER + "'all' is every hidden layer that can be pruned."
+    )
     units: Granularity = gw.setting("channels", GRANULARITY)
     steps: int = gw.setting(
         4, "Passes for the inputs' integrated gradients.", at_least=1, at_most=256
