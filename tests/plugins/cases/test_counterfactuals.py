@@ -16,7 +16,8 @@ from tests import models
 
 
 def explain(model, x, **settings):
-    return gw.explain("counterfactual", model, x, **settings)
+    units = {} if "reference" in settings else {"scales": 1}
+    return gw.explain("counterfactual", model, x, **units | settings)
 
 
 def linear(weights, bias=0.0):
@@ -184,10 +185,39 @@ def test_a_forest_that_is_flat_around_the_row():
     assert (result.values[:, 3:] == result.inputs[:, 3:]).all()
 
 
-def test_features_of_very_different_sizes_need_no_reference():
+def test_features_of_very_different_sizes_need_no_ranges():
     result = explain(linear([1e-4, 0.0], -6), torch.tensor([[30_000.0, 1.0]]))
     assert result.values[0].tolist() == pytest.approx([60_000, 1], rel=0.002)
-    assert "reference=" in result.diagnostics["note"]
+    assert "kind='values'" in result.diagnostics["note"]
+
+
+def test_a_table_or_series_without_scales_is_refused_and_not_guessed():
+    frame = patients()
+    model, x = gw.wrap(clinical(frame), reference=frame), frame[:3]
+    with pytest.raises(gw.SettingsError, match=r"age, temperature, visits, smoker\. .*reference="):
+        gw.explain("counterfactual", model, x)
+    with pytest.raises(gw.SettingsError, match=r"features visits\. "):
+        explain(model, x, scales={"age": 10}, fixed=["temperature", "smoker"])
+    with pytest.raises(gw.SettingsError, match="reference="):
+        gw.explain("counterfactual", models.Recurrent(), torch.randn(2, 4, 3))
+    numbers = np.array([name not in ("sex", "ward") for name in frame])
+    only_levels = gw.explain("counterfactual", model, frame[:20], fixed=numbers)
+    assert set(only_levels.changes().feature) <= {"sex", "ward"}
+    assert only_levels.valid.any()
+
+
+def test_a_column_that_the_reference_lacks_stays_as_it_is():
+    x = torch.rand(30, 2)
+    reference = x.index_fill(1, torch.tensor(0), torch.nan)
+    result = explain(linear([0.1, 1.0], -0.5), x[:9], reference=reference)
+    assert result.valid.all()
+    assert torch.equal(result.values[:, 0], x[:9, 0])
+    assert not explain(linear([1.0, 0.0], -0.5), x[:9], reference=reference).valid.any()
+
+
+def test_an_embedding_has_no_counterfactual():
+    with pytest.raises(gw.ModelError, match="classifier's or a regression's"):
+        explain(gw.wrap(nn.Linear(3, 2), kind="embedding"), torch.randn(2, 3))
 
 
 @pytest.mark.parametrize("last", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1)])

@@ -44,6 +44,13 @@ def branching(inner, x):
             torch.randn(7, 6),
         ),
         lambda: (models.Residual(True, True), torch.randn(7, 3, 4, 4)),
+        lambda: (
+            nn.Sequential(
+                *(nn.Conv2d(2, 4, (2, 3), (2, 1), (0, 2), bias=False), nn.ReLU(True)),
+                *(nn.Conv2d(4, 4, 2, groups=2), nn.Conv2d(4, 3, 2), nn.Flatten()),
+            ),
+            torch.randn(7, 2, 7, 4),
+        ),
         lambda: (models.Siamese(), torch.randn(7, 6)),
         lambda: (models.Recurrent(), torch.randn(7, 4, 3)),
         lambda: (models.Text(), models.tokens((5, 3, 4, 5, 2, 2, 4))),
@@ -182,6 +189,24 @@ def test_a_large_network_keeps_its_plain_linear_layers_and_subjects_can_be_left_
 def test_torchscript_gives_what_its_source_does():
     net, x = models.mlp(), torch.randn(5, 6)
     assert close(scores("tracin", torch.jit.script(net), x, x), scores("tracin", net, x, x))
+
+
+def test_a_label_that_does_not_suit_the_output_is_named():
+    x = torch.randn(9, 6)
+    sizes, words = gw.Data(x, y=x[:, 0]), gw.Data(x, y=["ill"] * 9)
+    for method in ("tracin", "nearest_miss"):
+        with pytest.raises(gw.DataError, match="kind='values'"):
+            gw.explain(method, models.mlp(6, 1), sizes, corpus=sizes)
+    with pytest.raises(gw.DataError, match="squared error needs numbers as y"):
+        gw.explain("tracin", gw.wrap(models.mlp(6, 1), kind="values"), words, corpus=words)
+
+
+@pytest.mark.parametrize("method", ["tracin", "influence"])
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+def test_a_torchscript_result_holds_no_graph(method):
+    x = torch.randn(9, 6)
+    result = gw.explain(method, torch.jit.script(models.mlp()), x[:2], corpus=x)
+    assert len(result.to_frame()) == 18
 
 
 def test_multilabel_targets():

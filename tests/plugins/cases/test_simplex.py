@@ -109,6 +109,57 @@ def test_a_feature_map_is_averaged_or_flattened(pool):
     assert found == pytest.approx(expected, abs=1e-3)
 
 
+def test_a_difference_is_compared_on_both_sides():
+    a, b, corpus, x = models.mlp(), models.mlp(), torch.randn(30, 6), torch.randn(4, 6)
+    both = [torch.cat([a[:2](rows), b[:2](rows)], 1).detach() for rows in (x, corpus)]
+    effect = gw.wrap(a, kind="values") - gw.wrap(b, kind="values")
+    result = simplex(x, corpus, effect, projections=True)
+    error = (result.weights @ effect.predict(corpus) - effect.predict(x)).abs().amax(1)
+    assert result.diagnostics["layer"] == "the inputs of left.2, right.2"
+    assert result.weights == pytest.approx(simplex(*both).weights, abs=1e-3)
+    assert result.diagnostics["output_error"] == pytest.approx(error, abs=1e-5)
+    assert result.diagnostics["projection_sum"] == pytest.approx(torch.ones(4), abs=0.01)
+    nearest = gw.explain("nearest_neighbours", effect, x, corpus=corpus, count=1)
+    assert torch.equal(nearest.members[:, 0], torch.cdist(*both).argmin(1))
+
+
+def test_the_output_error_where_one_last_layer_feeds_on_anothers_input():
+    parts = nn.ModuleList([nn.Linear(6, 2), models.mlp(6, 2)])
+    net = models.Calls(parts, lambda p, x: p[0](x) + p[1](x))
+    corpus, x = torch.randn(9, 6), torch.randn(4, 6)
+    result = simplex(x, corpus, net)
+    error = (result.weights @ net(corpus) - net(x)).detach().abs().amax(1)
+    assert result.diagnostics["output_error"] == pytest.approx(error, abs=1e-5)
+
+
+def test_a_last_layer_with_time_first_is_averaged_over_time():
+    net = models.Calls(nn.Linear(3, 2), lambda last, x: last(x.tanh().transpose(0, 1)).mean(0))
+    corpus, x = torch.randn(9, 5, 3), torch.randn(5, 5, 3)
+    result = simplex(x, corpus, net)
+    expected = simplex(x.tanh().mean(1), corpus.tanh().mean(1)).weights
+    error = (expected @ net(corpus) - net(x)).detach().abs().amax(1)
+    assert result.weights == pytest.approx(expected, abs=1e-3)
+    assert result.diagnostics["output_error"] == pytest.approx(error, abs=1e-4)
+
+
+def test_steps_of_a_pipeline_share_the_corpus():
+    net, settings = models.mlp(), {"corpus": torch.randn(500, 6)}
+    seen = models.count_rows(net[0])
+    steps = gw.Pipeline().explain("a", "simplex", **settings)
+    steps.explain("b", "nearest_neighbours", **settings).run(net, explain=torch.randn(2, 6))
+    assert 500 < sum(seen) < 600
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 99))
+def test_no_mixture_of_the_neighbours_fits_better(size, count, seed):
+    with kit.seeded(seed):
+        corpus, x = torch.randn(size, 5), torch.randn(3, 5)
+    near = gw.explain("nearest_neighbours", PLAIN, x, corpus=corpus, count=count)
+    residual = simplex(x, corpus).diagnostics["residual"]
+    for mixtures in (near.weights @ corpus, corpus[near.members].mean(1)):
+        assert (residual <= (mixtures - x).norm(dim=1) + 1e-5).all()
+
+
 def test_the_residual_ranks_outliers_first():
     net, lift = models.mlp(10), torch.randn(3, 10)
     x = torch.cat([torch.randn(50, 3) @ lift, 1.7 * torch.randn(50, 10)])
@@ -156,6 +207,12 @@ def test_projections_add_up_to_one(case, settings):
     assert sums == pytest.approx([1] * len(sums), abs=0.01)
     assert result.diagnostics["projection_sum"].tolist() == pytest.approx(sums)
     assert result.projections[0].plot(row=0).axes
+
+
+def test_projections_say_why_a_difference_of_table_models_has_none():
+    (a, x, corpus), (b, _, _) = table_model(), table_model()
+    with pytest.raises(gw.ModelError, match=r"projections=True .* difference of two models"):
+        simplex(x, corpus, a - b, projections=True)
 
 
 def test_a_mixture_at_the_baseline_has_no_projections():

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import glasswork as gw
-from tests import pretrained
+from tests import models, pretrained
 from tests.plugins.concepts.cases import planted, rows
 
 METHODS = pytest.mark.parametrize("method", ["tcav", "car"])
@@ -118,6 +118,39 @@ def test_the_default_layer_lies_on_every_path_to_the_output():
         gw.explain("tcav", a - gw.wrap(other), rows())
 
 
+class Averaged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.mix, self.last = nn.Embedding(99, 4), nn.Linear(4, 4), nn.Linear(4, 2)
+
+    def forward(self, input_ids, attention_mask):
+        return self.last((self.mix(self.words(input_ids)) * attention_mask[..., None]).sum(1))
+
+
+def test_a_mask_is_no_path_around_a_layer():
+    ids = torch.randint(99, (20, 3))
+    x = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    result = gw.explain("tcav", Averaged(), gw.Data(x, concepts={"a": torch.arange(20) % 2}))
+    assert result.diagnostics["layer"] == "mix"
+
+
+def test_an_encoder_is_not_read_in_one_of_its_branches():
+    parts = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 3), nn.Linear(4, 3)])
+    net = models.Calls(parts, lambda p, x: p[1](shared := p[0](x)) + p[2](shared))
+    notes = gw.explain("car", gw.wrap(net, kind="embedding"), rows()).diagnostics
+    assert notes["layer"].endswith(".0")
+
+
+@pytest.mark.parametrize("method", ["tcav", "car", "activation_map"])
+def test_a_layer_before_all_weights_and_an_undeclared_logit_are_pointed_out(method):
+    notes = gw.explain(method, nn.Sequential(nn.Tanh(), nn.Linear(4, 1)), rows()).diagnostics
+    assert "shows the inputs" in notes["unlearned"]
+    assert "kind='values'" in notes["note"]
+    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    declared = gw.explain(method, gw.wrap(net, kind="values"), rows()).diagnostics
+    assert not {"unlearned", "note"} & set(declared)
+
+
 class TimeMajor(nn.Module):
     def __init__(self):
         super().__init__()
@@ -146,7 +179,7 @@ def test_a_time_major_layer_in_any_precision(dtype):
         ({"examples": {"a": 3, "b": 4}}, "In the set 'a'"),
         ({"examples": rows(6)}, "needs 5 examples"),
         ({"examples": rows(), "negatives": rows().x}, "goes with sets"),
-        ({"examples": rows().replace(x=rows().x.log())}, "no finite activation in rows"),
+        ({"examples": rows().replace(x=rows().x.log())}, "activations of rows .* are not finite"),
         ({"examples": rows().replace(x=torch.ones(200, 4))}, "the same for all examples"),
         ({"examples": rows(), "layer": "7"}, "Unknown layer"),
         ({"examples": rows(), "target": "il"}, "Did you mean 'ill'"),

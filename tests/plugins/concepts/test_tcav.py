@@ -36,6 +36,21 @@ def test_the_vector_is_a_ridge_classifiers_normal():
     assert_close(result.vectors[0], normal / normal.norm(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("ridge", [1e-5, 0.1])
+def test_a_narrow_layer_gives_what_the_same_layer_with_idle_units_does(ridge):
+    narrow, wide = nn.Linear(4, 6), nn.Linear(4, 300)
+    wide.weight.data.zero_()[:6], wide.bias.data.zero_()[:6] = narrow.weight.data, narrow.bias.data
+    last = nn.Linear(6, 2)
+    nets = (
+        nn.Sequential(first, nn.Tanh(), nn.ZeroPad1d((0, 6 - first.out_features)), last)
+        for first in (narrow, wide)
+    )
+    one, other = (gw.explain("tcav", net, rows(), layer="1", ridge=ridge) for net in nets)
+    assert_close(one.vectors, other.vectors[:, :6], atol=0.01, rtol=0)
+    assert_close(one.accuracy, other.accuracy, atol=0.01, rtol=0)
+    assert_close(one.p_values, other.p_values, atol=0.01, rtol=0)
+
+
 @pytest.mark.parametrize("pool", [True, False])
 def test_values_are_directional_derivatives(pool):
     layers = nn.Conv2d(1, 3, 2), nn.Tanh(), nn.Conv2d(3, 2, 2), nn.Tanh(), nn.Flatten()

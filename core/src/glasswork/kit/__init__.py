@@ -1,6 +1,7 @@
 """What plugins share: training, the coding of tables and labels, backbones, scores and results."""
 
 from glasswork.kit._attribution import Attribution, axes_of
+from glasswork.kit._checks import logit_note, require_finite, require_width
 from glasswork.kit._concept_model import ConceptModel, Histograms, Intervener, Picture
 from glasswork.kit._concepts import Concepts
 from glasswork.kit._faster import faster
@@ -12,11 +13,13 @@ from glasswork.kit._site import Site, sites
 from glasswork.kit._synthetic import correlated_normal, random_mlp, random_spd
 from glasswork.kit._table import TableEncoder
 from glasswork.kit._training import History, minibatches, seeded, train
+from glasswork.kit._vectors import Ending, Vectors
 
 __all__ = [
     "Attribution",
     "ConceptModel",
     "Concepts",
+    "Ending",
     "Features",
     "Histograms",
     "History",
@@ -26,16 +29,20 @@ __all__ = [
     "Picture",
     "Site",
     "TableEncoder",
+    "Vectors",
     "axes_of",
     "channel_axis",
     "concept_scores",
     "correlated_normal",
     "faster",
+    "logit_note",
     "minibatches",
     "pool",
     "random_mlp",
     "random_spd",
     "ranking",
+    "require_finite",
+    "require_width",
     "score",
     "seeded",
     "sites",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import glasswork as gw
+from glasswork.kit._checks import logit_note, require_finite
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,12 +89,7 @@ class Attribution(gw.Explanation):
         axes = axes or (
             ("token",) if text else axes_of(first[:, 0] if target.several else first, model)
         )
-        finite = torch.stack([_by_row(v.isfinite()).all(1) for v in gw.tree.leaves(values)]).all(0)
-        if not finite.all():
-            raise gw.DataError(
-                f"The scores of rows {gw.listing(data.get('ids')[~finite.cpu().numpy()])} are not "
-                "finite. Look there for missing or infinite values, or for overflow in the model."
-            )
+        require_finite(values, data, "The scores of rows")
         tokens = None
         if text and (spell := getattr(model.reader, "tokens", None)):
             mask = data.x.get("attention_mask") if isinstance(data.x, dict) else None
@@ -108,12 +104,6 @@ class Attribution(gw.Explanation):
             )
             inputs = shown * std + mean
         named = model.columns is not None and len(model.columns.names) == first.shape[-1]
-        undeclared = next(iter(model.outputs.values())).kind is None and not model.classes
-        if undeclared and target.negates and target.spec.kind == "logits":
-            diagnostics["note"] = (
-                "The single output is read as a logit, so class 0 is its negative. For a "
-                "regression, use gw.wrap(model, kind='values')."
-            )
         return cls(
             values=_kept(values),
             inputs=_kept(inputs),
@@ -122,7 +112,7 @@ class Attribution(gw.Explanation):
             labels=target.labels(),
             columns=model.columns if named and axes[-1:] == ("feature",) else None,
             tokens=tokens,
-            diagnostics=_kept(diagnostics),
+            diagnostics=_kept(diagnostics) | logit_note(model, target),
         )
 
     def part(self, name: Any = None, target: int = 0) -> tuple[Tensor, Tensor | None]:

@@ -44,10 +44,18 @@ class Site:
         precise = value.to(torch.promote_types(value.dtype, torch.float32), copy=value.ndim <= 2)
         return pool(precise, self.channels, mask)
 
+    def vectors(self, x: Any, value: Tensor, pool: bool = True) -> Tensor:
+        """Make (N, C) of an activation with its rows first: the channels' means, or every unit."""
+        mask = self.mask(x, value)
+        if pool:
+            return self.pool(value, mask)
+        dtype = torch.promote_types(value.dtype, torch.float32)
+        real = value.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return (real if mask is None else real.masked_fill(~mask[..., None], 0)).view(len(real), -1)
+
     def read(self, x: Any, value: Tensor) -> Tensor:
         """Pool what the layer returned for the inputs `x`."""
-        value = self.rows_first(value, gw.tree.count(x))
-        return self.pool(value, self.mask(x, value))
+        return self.vectors(x, self.rows_first(value, gw.tree.count(x)))
 
     def shifted(self, value: Tensor, shift: Tensor, mask: Tensor | None) -> Tensor:
         """Add an (N, C) shift at every real position: the least change with that average."""
@@ -66,7 +74,7 @@ def sites(model: gw.Model, x: Any, layer: str | None) -> list[Site]:
         model.split(layer)[0](row)  # Names what is wrong with the layer.
         name, _, number = layer.partition("#")
         wanted = model.module.get_submodule(name)
-        chosen = [c for c in calls if _module(model, c) is wanted][int(number or 0) :][:1]
+        chosen = [c for c in calls if module_of(model, c) is wanted][int(number or 0) :][:1]
     else:
         chosen = _candidates(model, calls)
     pair = gw.tree.take(x, [0] if model.batch_size == 1 else [0, 0])
@@ -78,7 +86,7 @@ def sites(model: gw.Model, x: Any, layer: str | None) -> list[Site]:
         axes = [axis for axis, (one, two) in enumerate(sizes) if two == gw.tree.count(pair) * one]
         if axes:
             value = torch.empty(call.shape, device="meta").movedim(axes[0], 0)
-            earlier = [_module(model, other) for other in calls[: calls.index(call) + 1]]
+            earlier = [module_of(model, other) for other in calls[: calls.index(call) + 1]]
             channels = channel_axis(value, earlier)
             found.append(Site(layer or call.address, axes[0], channels % value.ndim - value.ndim))
     if not found:
@@ -90,7 +98,8 @@ def sites(model: gw.Model, x: Any, layer: str | None) -> list[Site]:
     return [found[round(i * step)] for i in range(min(len(found), _MOST_CANDIDATES))]
 
 
-def _module(model: gw.Model, call: gw.LayerCall) -> nn.Module:
+def module_of(model: gw.Model, call: gw.LayerCall) -> nn.Module:
+    """Give the layer that a call ran."""
     return model.module.get_submodule(call.address.partition("#")[0])
 
 
@@ -109,6 +118,6 @@ def _candidates(model: gw.Model, calls: Sequence[gw.LayerCall]) -> list[gw.Layer
         call
         for call, following in itertools.pairwise(outer)
         if not call.address.startswith(following.address.partition("#")[0] + ".")
-        and any(weight.ndim > 1 for weight in _module(model, following).parameters())
+        and any(weight.ndim > 1 for weight in module_of(model, following).parameters())
         and not issubclass(call.type, nn.Embedding)
     ] or outer[:-1]

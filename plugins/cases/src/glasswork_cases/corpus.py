@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
+from glasswork import kit
 from glasswork_cases.examples import Examples
-from glasswork_cases.space import Space, require_finite
+from glasswork_cases.space import Space
 
 _PAIRS = 2**23  # The most numbers in a block of rows by members.
 
@@ -19,6 +20,18 @@ def blocks(rows: int, width: int) -> Iterator[slice]:
     """Slice the rows so that a block with `width` numbers for each is of bounded size."""
     step = max(_PAIRS // width, 1)
     return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def classes_of(y: Any, model: gw.Model, width: int, positive: Any) -> kit.Label:
+    """Code `y` as the classes of an output with `width` columns."""
+    try:
+        return kit.Label.for_model(y, model, width, positive=positive)
+    except gw.DataError as error:
+        if width > 1 or kit.Label.of(y).kind != "continuous":
+            raise
+        raise gw.DataError(
+            f"{error} If the model is a regression, say so with gw.wrap(model, kind='values')."
+        ) from error
 
 
 def _subjects(rows: gw.Data, what: str) -> list[tuple[Any, ...]]:
@@ -91,15 +104,16 @@ class Embedded:
         self.space, self.roster = space, roster
         latents, noted = None, []
         with gw.progress("corpus", rows.size) as advance:
-            for batch in space.body.batches(rows):
+            for batch in space.vectors.body.batches(rows):
                 if note is None:
-                    vectors = space.embed(batch.x)
+                    vectors = space.vectors.body.predict(batch.x)
                 else:
-                    vectors, output = space.read(batch.x)
+                    vectors, output = space.vectors.read(batch.x)
                     noted.append(note(batch, output))
                 if latents is None:
                     latents = vectors.new_empty(rows.size or len(vectors), vectors.shape[1])
-                self._check(vectors, batch, latents, "the corpus members")
+                kit.require_finite(vectors, batch, "The activations of the corpus members")
+                kit.require_width(vectors, latents.shape[1])
                 start = len(roster.ids)
                 roster.note(batch)
                 if len(roster.ids) > len(latents):  # A loader of unknown length.
@@ -113,18 +127,10 @@ class Embedded:
         self.norms = torch.linalg.vector_norm(self.latents.sub_(self.centre), dim=1).square()
         self.spread = float(self.norms.mean().sqrt()) or 1.0
 
-    def _check(self, vectors: Tensor, rows: gw.Data, like: Tensor, what: str) -> None:
-        require_finite(vectors, rows, what)
-        if vectors.shape[1] != like.shape[1]:
-            raise gw.DataError(
-                f"At {self.space.name}, some rows have {like.shape[1]} numbers and others "
-                f"{vectors.shape[1]}. Give inputs of one shape, or leave pool=True."
-            )
-
     def place(self, vectors: Tensor, rows: gw.Data) -> Tensor:
         """Give other rows' vectors in the coordinates of `latents`."""
-        self._check(vectors, rows, self.latents, "the rows")
-        return vectors - self.centre
+        kit.require_finite(vectors, rows, "The activations of rows")
+        return kit.require_width(vectors, len(self.centre)) - self.centre
 
     def cheapest(
         self, slopes: Tensor, curvatures: Tensor, count: int, barred: Tensor | None
@@ -158,12 +164,12 @@ class Latent(gw.Explainer):
     layer: str | None = gw.setting(
         None,
         "Where cases are compared. By default an encoder's output, or else the input of the last "
-        "linear layer.",
+        "linear layer on each path.",
     )
     pool: bool = gw.setting(
         True, "Average feature maps and tokens over their positions. Otherwise they are flattened."
     )
 
     def space(self, model: gw.Model, rows: gw.Data) -> Space:
-        """Cut the model."""
-        return Space(model, model.prepare(next(rows.batches(1)).x), self.layer, self.pool)
+        """Find where the model is read."""
+        return Space.of(model, model.prepare(next(rows.batches(1)).x), self.layer, self.pool)

@@ -32,7 +32,8 @@ class Counterfactual(gw.Explainer):
     )
     reference: gw.Data | None = gw.setting(
         None,
-        "Training rows. They give each feature's scale and range, and show integers and dummies.",
+        "Training rows, which a table or series needs. They give each feature's scale and range, "
+        "and show integers and dummies.",
         converter=_rows,
     )
     count: int | None = gw.setting(
@@ -50,8 +51,10 @@ class Counterfactual(gw.Explainer):
     categories: Sequence[str | int | Names] | None = gw.setting(
         None, "More columns that hold a category's codes. A list among them is one one-hot group."
     )
-    scales: Mapping[str | int, float] | None = gw.setting(
-        None, "The change of a number that counts as 1. By default its median absolute deviation."
+    scales: Mapping[str | int, float] | float | None = gw.setting(
+        None,
+        "The change of a number that counts as 1, by feature or for all. By default its median "
+        "absolute deviation in the reference.",
     )
     most_changes: int | None = gw.setting(None, "The most features that may change.", at_least=1)
     sparsity: float = gw.setting(0.1, "What each changed feature adds to the distance.", at_least=0)

@@ -1,6 +1,7 @@
 """What each feature may be, and what a change of it costs: from reference rows and settings."""
 
 import math
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -83,15 +84,10 @@ class Features:
         self.categories = self._categories(method.categories, cells) if table else []
         if method.categories is not None and not table:
             raise gw.SettingsError("categories= is for tables, with one number in each cell.")
-        self.scale[[column for each in self.categories for column in each.columns]] = 1
-        for name, scale in _mapping(method.scales, "scales").items():
-            if not (isinstance(scale, int | float) and 0 < scale < math.inf):
-                raise gw.SettingsError(f"The scale of {name!r} must be above 0, not {scale!r}.")
-            own = self.positions([name], "scales")
-            self.scale[next((c.columns for c in self.categories if own[0] in c.columns), own)] = (
-                scale
-            )
         self._restrict(method.ranges, like.dtype)
+        known = self._rescale(method.scales)
+        if seen is None and method.layer is None and "feature" in axes:
+            self._require_scales(known, method.fixed)
         self.bounded = bool(np.isfinite([self.low, self.high]).all())
 
     def positions(self, given: Any, setting: str) -> list[int]:
@@ -107,14 +103,49 @@ class Features:
                 raise gw.SettingsError(gw.unknown(f"feature in {setting}=", one, self.names))
         return found
 
+    def _rescale(self, scales: Any) -> list[int]:
+        """Apply `scales`. Gives the features whose scale needs no reference."""
+        known = [column for each in self.categories for column in each.columns]
+        self.scale[known] = 1
+        if not (scales is None or hasattr(scales, "items")):
+            scales = {name: scales for i, name in enumerate(self.names) if i not in known}
+        for name, scale in () if scales is None else scales.items():
+            if not (isinstance(scale, numbers.Real) and 0 < float(scale) < math.inf):
+                raise gw.SettingsError(f"The scale of {name!r} must be above 0, not {scale!r}.")
+            own = self.positions([name], "scales")
+            own = next((c.columns for c in self.categories if own[0] in c.columns), own)
+            self.scale[own] = scale
+            known += own
+        return known
+
+    def _require_scales(self, known: list[int], fixed: Any) -> None:
+        """Refuse to guess, which would give negative ages and half a diagnosis."""
+        if (mask := as_array(fixed)).dtype != bool:
+            known = known + self.positions(fixed, "fixed")
+        elif mask.shape == (len(self.names),):
+            known = known + np.flatnonzero(mask).tolist()
+        if unknown := [name for i, name in enumerate(self.names) if i not in known]:
+            raise gw.SettingsError(
+                f"Nothing tells the scale, range or whole numbers of the features "
+                f"{gw.listing(unknown)}. Pass training rows to this method as reference=; gw.wrap "
+                "keeps only their typical row. If you have none, give scales= (one number will do "
+                "for standardised features), with ranges= and integers= where they apply."
+            )
+
     def _measure(self, cells: Array) -> None:
         """Scale by the median absolute deviation, or if that is 0 by the standard one."""
         for i, column in enumerate(cells):
+            if self.columns and self.names[i] in self.columns.levels:
+                continue
             if len(column := column[np.isfinite(column)]):
-                self.low[i], self.high[i] = column.min(), column.max()
+                column.sort()  # Faster than the selection that a median would make.
+                self.low[i], self.high[i] = column[[0, -1]]
                 self.whole[i] = (column == column.round()).all()
-                deviations = np.abs(column - np.median(column))
-                self.scale[i] = np.median(deviations) or max(column.std(), self.whole[i]) or 1
+                middle = [(len(column) - 1) // 2, len(column) // 2]
+                deviation = np.sort(np.abs(column - column[middle].mean()))[middle].mean()
+                self.scale[i] = deviation or max(column.std(), self.whole[i]) or 1
+            else:
+                self.low[i], self.high[i] = 1, 0  # No value is known to be possible.
 
     def _categories(self, given: Any, cells: Array | None) -> list[Category]:
         """Collect the declared categories, then the model's, then those seen in `cells`."""
@@ -201,14 +232,13 @@ class Features:
                 bound[columns] = end if math.isfinite(end) else bound[columns]
 
 
+def as_array(given: Any) -> Array:
+    """Read a list of features, or a mask on any device."""
+    return np.array(given.cpu().numpy() if isinstance(given, Tensor) else given)
+
+
 def _several(given: Any) -> bool:
     return np.iterable(given) and not isinstance(given, str)
-
-
-def _mapping(given: Any, setting: str) -> Mapping[Any, Any]:
-    if not (given is None or hasattr(given, "items")):
-        raise gw.SettingsError(f"{setting}= must map features to values, but is {given!r}.")
-    return {} if given is None else dict(given.items())
 
 
 def _inward(low: float, high: float, dtype: torch.dtype) -> Sequence[float]:

@@ -57,7 +57,7 @@ class Goal:
         """Read the settings `target` and `between`."""
         target = gw.Target.resolve(model, data, given, output=output)
         values = target.spec.kind == "values"
-        if target.spec.kind == "embedding" or (output.ndim > 3 and not values):
+        if model.kind == "embedding" or (output.ndim > 3 and not values):
             raise gw.ModelError("A counterfactual needs a classifier's or a regression's output.")
         # A Pipeline gives the model before an edit, whose class is then the one to leave.
         leaves = given is None or isinstance(given, gw.Model)

@@ -1,7 +1,8 @@
 """Each row's own gradient in a model's parameters.
 
 A gradient is a list of blocks, each a pair (left, right) that stands for their outer product. A
-linear layer's block is its output's gradient and its input, so the product is never formed.
+linear layer's block is its output's gradient and its input, so the product is never formed. A
+convolution's gradient is a sum of such products over positions.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import glasswork as gw
+from glasswork_cases.corpus import blocks
 from glasswork_cases.space import wide
 
 Blocks = list[tuple[Tensor, Tensor]]
@@ -35,14 +37,40 @@ def paired(ours: Blocks, theirs: Blocks) -> Tensor:
     return torch.stack([(a * c).sum(1) * (b * d).sum(1) for (a, b), (c, d) in pairs]).sum(0)
 
 
-def flattened(blocks: Blocks) -> Tensor:
+def flattened(gradients: Blocks) -> Tensor:
     """Give the gradients as (n, parameters)."""
-    return torch.cat([(left[:, :, None] * right[:, None]).flatten(1) for left, right in blocks], 1)
+    return torch.cat(
+        [(left[:, :, None] * right[:, None]).flatten(1) for left, right in gradients], 1
+    )
 
 
 def whole(gradients: Tensor) -> tuple[Tensor, Tensor]:
     """Give (n, parameters) as one block."""
     return gradients, torch.ones_like(gradients[:, :1])
+
+
+def _block(layer: Any, slope: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+    """Give a layer's block, the bias last, from its output's gradient and its input."""
+    slope, given, bias = wide(slope), wide(given), layer.bias is not None
+    if isinstance(layer, nn.Linear):
+        return slope, nn.functional.pad(given, (0, bias), value=1)
+    (down, across), parts = layer.padding, []
+    patches = nn.functional.pad(given, (across, across, down, down))
+    for axis, size, stride in zip((2, 3), layer.kernel_size, layer.stride, strict=True):
+        patches = patches.unfold(axis, size, stride)
+    patches, slope = patches.permute(0, 2, 3, 1, 4, 5), slope.flatten(2)
+    for some in blocks(len(slope), 32 * patches[0].numel()):  # Few enough to stay in the cache.
+        parts.append(slope[some] @ patches[some].flatten(3).flatten(1, 2))
+    found = torch.cat(parts)
+    return whole((torch.cat([found, slope.sum(2, True)], 2) if bias else found).flatten(1))
+
+
+def _simple(layer: nn.Module) -> bool:
+    """Tell whether `_block` knows this kind of layer."""
+    if type(layer) is not nn.Conv2d:
+        return type(layer) is nn.Linear
+    usual = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
+    return usual and not isinstance(layer.padding, str)
 
 
 def chosen(model: gw.Model, x: Any, layer: str | None, given: Any) -> tuple[list[str], bool]:
@@ -84,7 +112,7 @@ class Differentiator:
     """Differentiates one model, for each row separately.
 
     Attributes:
-        linear: The linear layers whose gradients are outer products.
+        layers: The layers whose gradients follow from their inputs and their outputs' gradients.
         others: The names of the other parameters, each with those of all its uses.
         size: The number of parameters.
         width: The numbers that hold one row's gradient.
@@ -99,22 +127,24 @@ class Differentiator:
             uses.setdefault(parameter.data_ptr(), []).append(name)
         wanted = set(names)
         self.others = {tied[0]: tied for tied in uses.values() if wanted.intersection(tied)}
-        self.linear = self._factorable(gw.tree.take(x, slice(1)))
-        sizes = [(m.out_features, m.in_features + (m.bias is not None)) for m in self.linear]
+        self.layers = self._factorable(gw.tree.take(x, slice(1)), listed)
+        linear = [layer for layer in self.layers if isinstance(layer, nn.Linear)]
+        sizes = [(m.out_features, m.in_features + (m.bias is not None)) for m in linear]
         rest = sum(self._every[name].numel() for name in self.others)
+        rest += sum(p.numel() for m in self.layers if m not in linear for p in m.parameters())
         if rest > _MOST_BY_DEFAULT and not listed:
-            if not self.linear:
+            if not linear:
                 raise gw.SettingsError(
                     f"The model has {rest:,} parameters and no plain linear layer. Choose some "
                     "with parameters=, a list of layers."
                 )
-            self.others, rest = {}, 0
+            self.layers, self.others, rest = [*linear], {}, 0
         self.size = rest + sum(a * b for a, b in sizes)
         self.width = rest + sum(a + b for a, b in sizes)
 
     def names(self) -> list[str]:
-        """Name the linear layers and the other parameters."""
-        layers = [name for name, m in self.model.module.named_modules() if m in self.linear]
+        """Name those layers and the other parameters."""
+        layers = [name for name, m in self.model.module.named_modules() if m in self.layers]
         return [name or "the model" for name in (*layers, *self.others)]
 
     def _plain(self, row: Any, slope: Tensor | None, names: Sequence[str]) -> list[Tensor]:
@@ -136,7 +166,7 @@ class Differentiator:
                 leaf.requires_grad_(False)
 
     @contextlib.contextmanager
-    def _watch(self, layers: Sequence[nn.Linear]) -> Iterator[dict[nn.Module, Blocks]]:
+    def _watch(self, layers: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Blocks]]:
         """Collect, for each call of these layers, a zero added to its output, and its input."""
         seen: dict[nn.Module, Blocks] = {layer: [] for layer in layers}
 
@@ -150,16 +180,22 @@ class Differentiator:
                 stack.enter_context(layer.register_forward_hook(hook, prepend=True))
             yield seen
 
-    def _factorable(self, row: Any) -> list[nn.Linear]:
-        """Move out of `others` the layers for which the outer product is the gradient of a row."""
+    def _factorable(self, row: Any, listed: bool) -> list[nn.Module]:
+        """Move out of `others` the layers whose `_block` is the true gradient of a row."""
         layers = {}
         for prefix, layer in self.model.module.named_modules():
             own = [name for name, _ in layer.named_parameters(prefix)]
-            if type(layer) is nn.Linear and set(own) <= set(self.others):
+            if _simple(layer) and set(own) <= set(self.others):
                 layers[layer] = own
+        kernels = [layer for layer in layers if isinstance(layer, nn.Conv2d)]
+        if not listed and sum(layer.weight.numel() for layer in kernels) > _MOST_BY_DEFAULT:
+            layers = {layer: own for layer, own in layers.items() if layer not in kernels}
         with self._watch(list(layers)) as seen, torch.no_grad():
             self.model.forward(row)
-        plain = [m for m in layers if [tuple(z.shape[:-1]) for z, _ in seen[m]] == [(1,)]]
+        once = {m: calls[0][0] for m, calls in seen.items() if len(calls) == 1}
+        plain = [
+            m for m, z in once.items() if (len(z), z.ndim) == (1, self._every[layers[m][0]].ndim)
+        ]
         if not plain:
             return []
         true = self._plain(row, None, [layers[layer][0] for layer in plain])
@@ -169,28 +205,25 @@ class Differentiator:
         lefts = torch.autograd.grad(output, zeros, _probe(output), materialize_grads=True)
         kept = []
         for layer, left, gradient in zip(plain, lefts, true, strict=True):
-            if _agree(left.T * seen[layer][0][1], gradient):
+            found = flattened([_block(layer, left, seen[layer][0][1])]).view(len(gradient), -1)
+            if _agree(found[:, : gradient[0].numel()], gradient.flatten(1)):
                 kept.append(layer)
                 self.others = {k: v for k, v in self.others.items() if k not in layers[layer]}
         return kept
 
     def forward(self, x: Any) -> tuple[Tensor, Callable[[Tensor], Blocks]]:
         """Run one pass. Gives the output, and the map from slopes in it to the rows' gradients."""
-        with self._watch(self.linear) as seen:
+        with self._watch(self.layers) as seen:
             output = self.model.forward(x)
-        calls = [seen[layer][0] for layer in self.linear]
-        inputs = [
-            wide(given if m.bias is None else nn.functional.pad(given, (0, 1), value=1))
-            for m, (_, given) in zip(self.linear, calls, strict=True)
-        ]
+        calls = [seen[layer][0] for layer in self.layers]
 
         def back(slopes: Tensor) -> Blocks:
             slopes, zeros = slopes.to(output), [zero for zero, _ in calls]
             lefts = zeros and torch.autograd.grad(
                 output, zeros, slopes, True, materialize_grads=True
             )
-            blocks = list(zip(map(wide, lefts), inputs, strict=True))
-            return [*blocks, whole(self._of_others(x, slopes))] if self.others else blocks
+            found = list(map(_block, self.layers, lefts, (given for _, given in calls)))
+            return [*found, whole(self._of_others(x, slopes))] if self.others else found
 
         return output.detach(), back
 
@@ -229,7 +262,7 @@ class Differentiator:
             return torch.cat([gradient.flatten() for gradient in found])
 
         with warnings.catch_warnings(action="ignore"):  # About operations that vmap loops over.
-            return wide(torch.func.vmap(one)(gw.tree.leaves(x), slopes))
+            return wide(torch.func.vmap(one)(gw.tree.leaves(x), slopes)).detach()
 
 
 def _probe(output: Tensor) -> Tensor:

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_cases.space import require_finite, wide
+from glasswork_cases.corpus import classes_of
+from glasswork_cases.space import wide
 
 _MOST_COUPLED = 256
 
@@ -57,9 +59,7 @@ class Loss:
             self.separate = self.rank == 1 or bool(self.spec.multilabel)
             labelled = next((d for d in (corpus, rows) if d.has("y")), None)
             if labelled is not None and not (self.separate and self.rank > 1):
-                self.label = kit.Label.for_model(
-                    labelled.get("y"), model, self.rank, positive=positive
-                )
+                self.label = classes_of(labelled.get("y"), model, self.rank, positive)
 
     def _log_probabilities(self, output: Tensor) -> Tensor:
         """Give (N, separate decisions, classes)."""
@@ -85,11 +85,7 @@ class Loss:
                     "gw.Data(x, y=...)."
                 )
             return self._log_probabilities(output().detach()).argmax(2)
-        given = (
-            self.label.encode(rows.y)
-            if self.label
-            else gw.wrap(torch.nn.Identity()).prepare(rows.y)
-        )
+        given = self.label.encode(rows.y) if self.label else _numbers(rows.y, self.name)
         given = given.reshape(len(rows), -1)
         if not self.label and given.shape[1] != self.rank:
             raise gw.DataError(f"y has {given.shape[1]} numbers a row, and the output {self.rank}.")
@@ -114,7 +110,7 @@ class Loss:
 
     def slope(self, output: Tensor, rows: gw.Data, truth: Tensor | None) -> Tensor:
         """Differentiate each row's loss in its output."""
-        require_finite(output, rows, "the rows or corpus members")
+        kit.require_finite(output, rows, "The outputs for rows or corpus members")
         leaf = wide(output).detach().requires_grad_()
         return torch.autograd.grad(self._values(leaf, rows, truth).sum(), leaf)[0]
 
@@ -132,6 +128,22 @@ class Loss:
         else:
             terms = (roots * logs)[:, 0]
         return lambda mix: torch.autograd.grad(terms, leaf, mix, retain_graph=True)[0]
+
+
+def _numbers(y: Any, loss: str) -> Tensor:
+    try:
+        return (
+            y
+            if isinstance(y, Tensor)
+            else torch.tensor(
+                np.asarray(y.astype(float) if hasattr(y, "iloc") else y, float), device="cpu"
+            )
+        )
+    except (TypeError, ValueError) as error:
+        raise gw.DataError(
+            f"The {loss} needs numbers as y, one for each output ({error}). Give those, or "
+            "another loss=."
+        ) from error
 
 
 def _custom_root(losses: Tensor, output: Tensor) -> Callable[[Tensor], Tensor]:

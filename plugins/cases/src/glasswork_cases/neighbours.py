@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
-from glasswork import kit
-from glasswork_cases.corpus import Embedded, Latent, Roster, WithCorpus, blocks
+from glasswork_cases.corpus import Embedded, Latent, Roster, WithCorpus, blocks, classes_of
 from glasswork_cases.examples import Examples
 
 _SPARE = 8  # A matrix product ranks near ties by its rounding, so a few more are measured exactly.
@@ -62,7 +61,7 @@ class NearestNeighbours(Latent, WithCorpus):
             self,
             lambda: Embedded(self.space(model, data), self.corpus, Roster(self.other_subjects)),
         )
-        points = corpus.place(corpus.space.embed(data.x), data)
+        points = corpus.place(corpus.space.vectors.body.predict(data.x), data)
         barred = corpus.roster.barred(data, points.device)
         return _examples(corpus, *_nearest(points, corpus, self.count, barred))
 
@@ -83,7 +82,7 @@ class NearestMiss(Latent, WithCorpus):
     def explain(self, model: gw.Model, data: gw.Data) -> Examples:
         """Explain one batch."""
         corpus, classes = model.remember(self, lambda: self._classified(model, data))
-        vectors, output = corpus.space.read(data.x)
+        vectors, output = corpus.space.vectors.read(data.x)
         points = corpus.place(vectors, data)
         target = gw.Target.resolve(model, data, self.target, output=output)
         same_subject = corpus.roster.barred(data, points.device)
@@ -109,8 +108,8 @@ class NearestMiss(Latent, WithCorpus):
         output = model.predict(data.take(slice(1)).x)
         if model.kind in ("values", "embedding") or output.ndim > 2:
             raise gw.ModelError(
-                f"nearest_miss needs one class for each row, but the output is {model.kind} of "
-                f"shape {tuple(output.shape[1:])}. Use nearest_neighbours."
+                f"nearest_miss needs one class for each row, but the output is of kind "
+                f"{model.kind!r}, shaped {tuple(output.shape)} for one row. Use nearest_neighbours."
             )
 
         def classes(batch: gw.Data, outputs: Tensor) -> Tensor:
@@ -120,7 +119,7 @@ class NearestMiss(Latent, WithCorpus):
 
         if self.corpus.has("y"):
             y, width = self.corpus.get("y"), output.numel()
-            label = kit.Label.for_model(y, model, width, positive=self.positive)
+            label = classes_of(y, model, width, self.positive)
         corpus = Embedded(
             self.space(model, data), self.corpus, Roster(self.other_subjects), classes
         )

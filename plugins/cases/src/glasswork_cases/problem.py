@@ -9,7 +9,7 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_cases.features import Features
+from glasswork_cases.features import Features, as_array
 from glasswork_cases.goal import Goal
 from glasswork_cases.space import wide
 
@@ -60,7 +60,7 @@ class Problem:
 
     def _marked(self, given: Any, setting: str) -> Tensor:
         """Read a list of features, or a mask of a row, as (1, P) marks."""
-        mask = np.array(given.cpu().numpy() if isinstance(given, Tensor) else given)
+        mask = as_array(given)
         if mask.dtype != bool:
             positions = self.features.positions(given, setting)
             return self._cells(np.isin(np.arange(len(self.features.names)), positions))

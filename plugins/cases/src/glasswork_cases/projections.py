@@ -14,7 +14,6 @@ from torch import Tensor
 import glasswork as gw
 from glasswork import kit
 from glasswork_cases.examples import Examples
-from glasswork_cases.space import Space
 
 _TOLERANCE = 0.005
 
@@ -31,7 +30,7 @@ def _start(model: gw.Model, members: gw.Data, baseline: Any) -> Any:
 
 
 def project(
-    space: Space,
+    body: gw.Model,
     corpus: gw.Data,
     found: Examples,
     mixtures: Tensor,
@@ -40,7 +39,7 @@ def project(
     steps: int | None,
 ) -> list[kit.Attribution]:
     """Give for each row the weighted projections of its members, which add up to 1."""
-    body, used = space.body, found.members >= 0
+    used = found.members >= 0
     owners, weights = used.nonzero()[:, 0].to(mixtures.device), found.scores[used].to(mixtures)
 
     def pairs() -> Iterator[tuple[slice, gw.Data]]:
@@ -51,7 +50,7 @@ def project(
     # A text's baseline has its own length, so the baselines' vectors are mixed as the members' are.
     shifts = mixtures.clone()
     for some, batch in pairs():
-        starts = space.embed(_start(body, batch, baseline))
+        starts = body.predict(_start(body, batch, baseline))
         shifts.index_add_(0, owners[some], weights[some, None] * starts, alpha=-1)
     lengths = shifts.norm(dim=1, keepdim=True)
     if (level := ~(lengths[:, 0] > 1e-5 * mixtures.norm(dim=1))).any():
@@ -61,9 +60,7 @@ def project(
         )
     directions, parts = shifts / lengths.square(), []
     for some, batch in pairs():
-        activation = body.predict(gw.tree.take(batch.x, slice(1)))
-        activation = activation.expand(len(batch), *activation.shape[1:])
-        along = space.spread(weights[some, None] * directions[owners[some]], activation, batch.x)
+        along = weights[some, None] * directions[owners[some]]
         explainer = gw.explainer(
             "integrated_gradients",
             target=gw.Target.weighted(along, "projection"),
@@ -71,7 +68,14 @@ def project(
             steps=steps,
             tolerance=_TOLERANCE,
         )
-        parts.append(attrs.evolve(explainer.explain(body, batch), ids=batch.get("ids")))
+        try:
+            parts.append(attrs.evolve(explainer.explain(body, batch), ids=batch.get("ids")))
+        except gw.ModelError as error:
+            raise gw.ModelError(
+                "projections=True needs gradients in the inputs. Categories and tokens have them "
+                "through one model's table encoder or embedding, but not through scikit-learn or "
+                f"a difference of two models. Integrated gradients said: {error}"
+            ) from error
     joined: Any = parts[0].concat(parts)
     numbered = torch.arange(len(owners), device="cpu")
     return [joined.take(own) for own in numbered.split(used.sum(1).tolist())]

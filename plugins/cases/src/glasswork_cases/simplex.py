@@ -9,6 +9,7 @@ import glasswork as gw
 from glasswork_cases.corpus import Embedded, Latent, Roster, WithCorpus, blocks
 from glasswork_cases.examples import Examples
 from glasswork_cases.projections import project
+from glasswork_cases.space import wide
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -48,7 +49,7 @@ class SimplEx(Latent, WithCorpus):
             lambda: Embedded(self.space(model, data), self.corpus, Roster(self.other_subjects)),
         )
         space, latents = corpus.space, model.remember((self, "host"), corpus.latents.cpu).numpy()
-        vectors, change = space.sensitivity(data.x)
+        vectors, output = space.vectors.read(data.x)
         points = corpus.place(vectors, data)
         barred = corpus.roster.barred(data, points.device)
         found = gw.tree.concat(
@@ -66,8 +67,9 @@ class SimplEx(Latent, WithCorpus):
         }
         if self.count is None:
             diagnostics["optimality_gap"] = found["gap"]
-        if change is not None:
-            errors = change(found["shift"]).reshape(len(points), -1)
+        mixtures = vectors + found["shift"]
+        if space.vectors.sites:
+            errors = (wide(space.vectors.read(data.x, mixtures)[1]) - output).reshape(len(data), -1)
             diagnostics["output_error"] = errors.abs().amax(1)
         result = corpus.roster.examples(
             found["members"],
@@ -78,8 +80,8 @@ class SimplEx(Latent, WithCorpus):
         )
         if not self.projections:
             return result
-        mixtures = points + found["shift"] + corpus.centre
-        projections = project(space, self.corpus, result, mixtures, data, self.baseline, self.steps)
+        body = space.vectors.body
+        projections = project(body, self.corpus, result, mixtures, data, self.baseline, self.steps)
         parts = (gw.tree.leaves(each.values) for each in projections)
         sums = torch.stack([torch.cat([leaf.flatten() for leaf in part]).sum() for part in parts])
         diagnostics = {**result.diagnostics, "projection_sum": sums}

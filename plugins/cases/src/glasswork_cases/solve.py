@@ -13,7 +13,7 @@ from glasswork_cases.descent import descend, differentiable
 from glasswork_cases.features import Features
 from glasswork_cases.goal import Goal
 from glasswork_cases.problem import Problem
-from glasswork_cases.space import require_finite, wide
+from glasswork_cases.space import wide
 from glasswork_cases.tables import search
 
 if TYPE_CHECKING:
@@ -73,7 +73,8 @@ def solve(method: "Counterfactual", model: gw.Model, data: gw.Data) -> Counterfa
             method, lambda: Features(method, inputs.model, like, _reference(method, model, like))
         )
     output = inputs.model.predict(inputs.x)
-    require_finite(output.clamp(min=-1e4), data, "the rows")  # A log probability may be -inf.
+    # A log probability may be -inf.
+    kit.require_finite(output.clamp(min=-1e4), data, "The outputs for rows")
     goal = Goal.of(model, data, output, method.target, method.between)
     problem = Problem(method, inputs, features)
     everyone, already = torch.arange(len(like), device=like.device), goal.met(output)
@@ -102,12 +103,8 @@ def solve(method: "Counterfactual", model: gw.Model, data: gw.Data) -> Counterfa
         "before": before.cpu(),
         "after": kept(after),
         "solver": "gradients" if by_gradients else "search",
+        **kit.logit_note(model, goal.target),
     }
-    if method.reference is None and like.ndim == 2:
-        diagnostics["note"] = (
-            "Without reference=, a change of 1 counts alike in every feature, and no range, whole "
-            "number or one-hot group is known but those that were given."
-        )
     return Counterfactuals(
         values=kept(wide(values)),
         inputs=wide(like).to("cpu", copy=True),

@@ -119,6 +119,7 @@ class ActivationMap(gw.Explainer):
         said = surrogate.predict(design[held], weights, logistic)
         diagnostics = {
             **layer.notes,
+            **kit.logit_note(model, target),
             "variance_shown": float(coordinates.square().sum()) / total,
             "surrogate_of": basis,
             **surrogate.fidelity(said, wanted[held], logistic),
@@ -190,7 +191,7 @@ def _read(layer: Layer, data: gw.Data, target: gw.Target) -> tuple[Tensor, Tenso
     for batch in layer.model.batches(data):
         with torch.no_grad():
             state = body(batch.x)
-        features.append(layer.vectors(batch.x, state.value, batch.get("ids"), "activation"))
+        features.append(layer.vectors(batch, state.value))
         output = head.predict(state).double()
         output = output if target.spec.kind == "values" else target.spec.probabilities(output)
         outputs.append(output.reshape(len(batch), -1)[:, column].cpu())

@@ -29,7 +29,11 @@ class Classifier:
         """Factorise an (n, n) kernel matrix. Adding 1 to it stands for an intercept."""
         system = kernel + 1
         system.diagonal().add_(ridge)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(system))
+        return cls.inverted(torch.cholesky_inverse(torch.linalg.cholesky(system)), concept)
+
+    @classmethod
+    def inverted(cls, inverse: Tensor, concept: Concept) -> Self:
+        """Make the classifier from the inverse of that system."""
         together = torch.from_numpy(concept.subjects[:, None] == concept.subjects)
         if together.sum() == len(together):
             return cls(inverse, inverse / inverse.diagonal()[:, None])

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_concepts.layer import check_width, vectors
 
 
 def squared_distances(rows: Tensor, others: Tensor) -> Tensor:
@@ -40,7 +39,7 @@ class Kernels:
 
     def distances(self, features: Tensor) -> Tensor:
         """Give (N, M) squared distances from (N, C) activations to all examples."""
-        centred = check_width(features, len(self.centre)) - self.centre.to(features)
+        centred = kit.require_width(features, len(self.centre)) - self.centre.to(features)
         return squared_distances(centred, self.points.to(features))
 
     def of(self, concept: int, distances: Tensor) -> Tensor:
@@ -58,10 +57,6 @@ class Kernels:
             members=tuple(part.clone() for part in places.split([len(m) for m in members])),
             widths=tuple(self.widths[concept] for concept in concepts),
         )
-
-
-class _Reached(BaseException):
-    """Ends a pass at the layer."""
 
 
 @gw.saveable("concepts.kernel_sum")
@@ -83,16 +78,8 @@ class KernelSum:
 
     def __call__(self, module: nn.Module, x: Any) -> Tensor:
         """Give (N, K). The layers after the one that is read do not run."""
-        site = self.kernels.site
-
-        def stop(_: str, value: Tensor) -> None:
-            raise _Reached(value)
-
-        try:
-            self.wrapping.tap(x, [site.layer], stop, module)
-        except _Reached as reached:
-            value = site.rows_first(reached.args[0], gw.tree.count(x))
-        distances = self.kernels.distances(vectors(site, self.kernels.pool, x, value))
+        vectors = kit.Vectors(self.wrapping, (self.kernels.site,), self.kernels.pool)
+        distances = self.kernels.distances(vectors(module, x))
         sums = [
             self.kernels.of(k, distances) @ weights.to(distances) + offset
             for k, (weights, offset) in enumerate(zip(self.weights, self.offsets, strict=True))

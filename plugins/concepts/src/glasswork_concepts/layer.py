@@ -32,25 +32,6 @@ class Block(NamedTuple):
     gradients: Tensor | None
 
 
-def vectors(site: kit.Site, pool: bool, x: Any, value: Tensor) -> Tensor:
-    """Make (N, C) of an activation with its rows first: the channels' means, or every unit."""
-    mask = site.mask(x, value)
-    if pool:
-        return site.pool(value, mask)
-    real = value if mask is None else value * mask[..., None]
-    return real.reshape(len(real), -1).to(torch.promote_types(real.dtype, torch.float32))
-
-
-def check_width(features: Tensor, width: int) -> Tensor:
-    """Refuse features that do not match those of the other rows."""
-    if features.shape[1] != width:
-        raise gw.DataError(
-            f"The layer has {width} numbers for some rows and {features.shape[1]} for others. Give "
-            "inputs of one size, or leave pool=True."
-        )
-    return features
-
-
 @attrs.frozen(eq=False, slots=False)
 class Layer:
     """A model, cut where it is read.
@@ -59,7 +40,7 @@ class Layer:
         model: An isolated view.
         site: The layer and its layout.
         pool: Whether positions are averaged.
-        notes: What the diagnostics should say about the choice.
+        notes: What the diagnostics should say about the choice, and about the rows read so far.
     """
 
     model: gw.Model
@@ -75,23 +56,28 @@ class Layer:
             model = model if columns.levels else model.replace(columns=columns)
         row, notes = model.prepare(next(data.batches(1)).x), {}
         if layer is None:
-            layer, alone = _last_hidden(model, row)
-            if not alone:
+            if (layer := (ending := kit.Ending.of(model, row)).hidden) is None:
+                raise gw.LayerError(
+                    "Found no hidden layer. The model must be an nn.Module with layers before its "
+                    f"last; name one with layer=. It has: {gw.listing(model.layers()) or 'none'}."
+                )
+            if ending.bypassed:
                 notes["bypassed"] = "Other paths to the output go around this layer."
+            if not ending.learned:
+                notes["unlearned"] = (
+                    "No weights come before this layer, so it shows the inputs and not what the "
+                    "model made of them. For that, name a later one with layer=."
+                )
         return cls(model, kit.sites(model, row, layer)[0], pool, {"layer": layer, **notes})
 
     @functools.cached_property
     def _halves(self) -> tuple[gw.Body, gw.Model]:
         return self.model.split(self.site.layer)
 
-    def vectors(self, x: Any, value: Tensor, ids: NDArray[Any], what: str) -> Tensor:
+    def vectors(self, rows: gw.Data, value: Tensor, what: str = "activations") -> Tensor:
         """Make (n, C) on the CPU of an activation or gradient, which must be finite."""
-        found = vectors(self.site, self.pool, x, value.detach()).cpu()
-        if not (finite := found.isfinite().all(1)).all():
-            raise gw.DataError(
-                f"Layer {self.site.layer!r} has no finite {what} in rows "
-                f"{gw.listing(ids[~finite.numpy()])}. Look there for missing or infinite values."
-            )
+        found = self.site.vectors(rows.x, value.detach(), self.pool).cpu()
+        kit.require_finite(found, rows, f"In layer {self.site.layer!r}, the {what} of rows")
         return found
 
     def features(self, parts: Iterable[gw.Data], count: int) -> Iterator[Tensor]:
@@ -100,7 +86,7 @@ class Layer:
             for batch in (batch for part in parts for batch in self.model.batches(part)):
                 key = ("body", self.site.layer, gw.tree.shapes(batch.x))
                 body = self.model.remember(key, functools.partial(self._faster, batch.x, count))
-                yield self.vectors(batch.x, body.predict(batch.x), batch.get("ids"), "activation")
+                yield self.vectors(batch, body.predict(batch.x))
                 advance(len(batch))
 
     def _faster(self, x: Any, count: int) -> gw.Model:
@@ -125,14 +111,15 @@ class Layer:
                 advance(len(batch))
 
     def _block(self, rows: gw.Data, target: Any, targets: Any, differentiate: bool) -> Block:
-        (body, head), ids = self._halves, rows.get("ids")
+        body, head = self._halves
         with torch.no_grad():
             state = body(rows.x)
-        features = self.vectors(rows.x, state.value, ids, "activation")
+        features = self.vectors(rows, state.value)
         value = state.value.detach().requires_grad_(differentiate)
         with torch.set_grad_enabled(differentiate):
             output = head.forward(state.replace(value))
         resolved = gw.Target.resolve(self.model, rows, target, targets, output)
+        self.notes.update(kit.logit_note(self.model, resolved))
         gradients = None
         if differentiate:
             if not output.requires_grad:
@@ -147,7 +134,7 @@ class Layer:
                 torch.autograd.grad(score.sum(), value, retain_graph=True)[0]
                 for score in resolved.score(output).T
             )
-            pooled = [positions * self.vectors(rows.x, g, ids, "gradient") for g in found]
+            pooled = [positions * self.vectors(rows, g, "gradients") for g in found]
             gradients = torch.stack(pooled, 1)
         if target is None and targets is None:  # A class is the same at whichever position.
             width = resolved.shape[-1]
@@ -156,30 +143,4 @@ class Layer:
         names = dict(
             zip(classes.ravel().tolist(), np.ravel(resolved.labels()).tolist(), strict=True)
         )
-        return Block(ids, features, classes, names, gradients)
-
-
-def _last_hidden(model: gw.Model, row: Any) -> tuple[str, bool]:
-    """Find the last layer with weights between it and the output, if possible one on every path."""
-    import networkx as nx
-
-    graph = model.graph(row)
-    *_, end = graph
-    if not graph.out_degree("input"):  # Preprocessing left torch, so the trace lost the input.
-        graph.add_edges_from([("input", name) for name, count in graph.in_degree if not count][1:])
-    upstream = nx.ancestors(graph, end) - {"input"}
-    if model.kind != "embedding":
-        layers = {name: model.module.get_submodule(name.partition("#")[0]) for name in upstream}
-        weighted = (n for n, layer in layers.items() if any(p.ndim > 1 for p in layer.parameters()))
-        last = {before for name in weighted for before in graph.predecessors(name)}
-        upstream &= last | {n for _, n in nx.edge_bfs(graph.reverse(copy=False), list(last))}
-    candidates = [name for name in graph if name in upstream]
-    if not candidates:
-        raise gw.LayerError(
-            "Found no hidden layer. The model must be an nn.Module with layers before its last; "
-            f"name one with layer=. It has: {gw.listing(model.layers()) or 'none'}."
-        )
-    dominator, name = nx.immediate_dominators(graph, "input"), end
-    while model.kind != "embedding" and name != "input" and name not in upstream:
-        name = dominator.get(name, "input")
-    return (name, True) if name in upstream else (candidates[-1], model.kind == "embedding")
+        return Block(rows.get("ids"), features, classes, names, gradients)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
+from glasswork import kit
 from glasswork_concepts.examples import FEWEST, Concept, Examples
-from glasswork_concepts.layer import Block, Layer, check_width
+from glasswork_concepts.layer import Block, Layer
 from glasswork_concepts.significance import shuffled
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ class ConceptExplainer(gw.Explainer):
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat([check_width(part, parts[0].shape[1]) for part in parts])
+    return torch.cat([kit.require_width(part, parts[0].shape[1]) for part in parts])
 
 
 @attrs.define(eq=False)
@@ -126,7 +127,7 @@ class Study:
     def rows(self) -> Iterator[Block]:
         """Yield the explained rows, noting their ids and classes."""
         for block in self.blocks:
-            check_width(block.features, self.features.shape[1])
+            kit.require_width(block.features, self.features.shape[1])
             self._ids.append(block.ids)
             self._classes.append(block.classes)
             self.names |= block.names

@@ -1,5 +1,7 @@
 """Testing with concept activation vectors."""
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import attrs
@@ -75,9 +77,9 @@ class TCAV(ConceptExplainer):
         values, directions = _derivatives(study, units)
         along = torch.cat([part.double() @ directions.T for part in study.features.split(256)])
         tests = Tests(self.permutations)
-        for (concept, labels), inverse in zip(study.labelled(), classifiers, strict=True):
+        for (concept, labels), solve in zip(study.labelled(), classifiers, strict=True):
             # A t statistic: the class's gradient times the normal, over the classifier's misfit.
-            own, coefficients = along[concept.members], labels @ inverse
+            own, coefficients = along[concept.members], solve(labels)
             misfit = (coefficients * labels).sum(1, keepdim=True).sqrt()
             tests.add((coefficients @ (own - own.mean(0)).float()).abs() / misfit)
         p_values, adjusted = tests.p_values()
@@ -89,14 +91,30 @@ class TCAV(ConceptExplainer):
             sensitivity=study.means(values),
         )
 
-    def _fit(self, features: Tensor, concept: Concept) -> tuple[Tensor, Tensor, float]:
+    def _fit(
+        self, features: Tensor, concept: Concept
+    ) -> tuple[Callable[[Tensor], Tensor], Tensor, float]:
         """Give the map from labels to coefficients, the hyperplane's normal, and its accuracy."""
-        centred, labels = features[concept.members], concept.labels
-        gram = (centred.sub_(centred.mean(0)) @ centred.T).double()
-        total = float(gram.trace()) or 1.0
-        classifier = Classifier.of(gram / total, self.ridge, concept)
+        centred, labels, ridge = features[concept.members], concept.labels, self.ridge
+        centred /= float(centred.sub_(centred.mean(0)).norm()) or 1.0
+        if 2 * centred.shape[1] < len(centred):  # Woodbury's identity needs only a small system.
+            design = F.pad(centred.double(), (0, 1), value=1)
+            system = design.T @ design
+            system.diagonal().add_(ridge)
+            basis = torch.linalg.solve_triangular(
+                torch.linalg.cholesky(system), design.T, upper=False
+            )
+            inverse = basis.T @ (basis / -ridge)
+            inverse.diagonal().add_(1 / ridge)
+            classifier, thin = Classifier.inverted(inverse, concept), basis.float()
+
+            def solve(shuffles: Tensor) -> Tensor:
+                return shuffles.addmm(shuffles @ thin.T, thin, beta=1 / ridge, alpha=-1 / ridge)
+        else:
+            classifier = Classifier.of((centred @ centred.T).double(), ridge, concept)
+            solve = functools.partial(torch.matmul, other=classifier.inverse.float())
         normal = (classifier.inverse @ labels).to(centred) @ centred
-        return classifier.inverse.float(), normal.double(), classifier.assess(labels)[1]
+        return solve, normal.double(), classifier.assess(labels)[1]
 
 
 def _derivatives(study: Study, vectors: Tensor) -> tuple[Tensor, Tensor]:
