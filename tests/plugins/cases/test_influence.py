@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import glasswork as gw
+from glasswork_cases import gradients as gradients_module
 from glasswork_cases import importance
 from tests import models
 
@@ -207,6 +208,14 @@ def test_a_torchscript_result_holds_no_graph(method):
     x = torch.randn(9, 6)
     result = gw.explain(method, torch.jit.script(models.mlp()), x[:2], corpus=x)
     assert len(result.to_frame()) == 18
+
+
+def test_plain_convolutions_need_no_pass_for_each_row(monkeypatch):
+    monkeypatch.delattr(gradients_module.Differentiator, "_of_others")
+    net, x = nn.Sequential(nn.Conv2d(2, 3, (3, 2), 2, 1), nn.Flatten()), torch.randn(5, 2, 3, 2)
+    own = gradients(net, x, lambda output, _: output.square().sum())
+    found = scores("tracin", net, x, x, loss=lambda output, _: output.square().sum(1))
+    assert close(found, own @ own.T)
 
 
 def test_multilabel_targets():

@@ -37,6 +37,18 @@ def test_copies_share_the_weight_and_a_rotation_changes_nothing():
     assert again.distances == pytest.approx(result.distances, abs=1e-5)
 
 
+def test_an_input_that_the_encoder_ignores_has_no_label_free_importance():
+    net, corpus, x = nn.Linear(5, 3, bias=False), torch.randn(30, 5), torch.randn(4, 5)
+    net.weight.data[:, 2] = 0
+    encoder = gw.wrap(net, kind="embedding")
+    one, other = (
+        gw.explain("nearest_neighbours", encoder, rows, corpus=corpus).weights
+        for rows in (x, x.index_fill(1, torch.tensor(2), 99))
+    )
+    assert torch.equal(one, other)
+    assert not gw.explain("label_free", encoder, x).values[:, 2].any()
+
+
 def test_a_linear_model_compares_its_inputs():
     corpus, x = torch.randn(30, 5), torch.randn(4, 5)
     result = gw.explain("nearest_neighbours", nn.Linear(5, 1), x, corpus=corpus, count=1)

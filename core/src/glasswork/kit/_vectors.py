@@ -90,7 +90,7 @@ class Vectors:
 
     Attributes:
         model: The model.
-        sites: Where it is read. Without any, at its default output.
+        sites: Where it is read, in the order in which they run. Without any, at its default output.
         pool: Whether positions are averaged, and not flattened.
     """
 

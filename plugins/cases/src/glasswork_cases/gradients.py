@@ -50,15 +50,17 @@ def whole(gradients: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _block(layer: Any, slope: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
-    """Give a layer's block, the bias last, from its output's gradient and its input."""
+    """Give a layer's block, with channels and then the bias last, from its slope and input."""
     slope, given, bias = wide(slope), wide(given), layer.bias is not None
     if isinstance(layer, nn.Linear):
         return slope, nn.functional.pad(given, (0, bias), value=1)
     (down, across), parts = layer.padding, []
-    patches = nn.functional.pad(given, (across, across, down, down))
-    for axis, size, stride in zip((2, 3), layer.kernel_size, layer.stride, strict=True):
+    patches = nn.functional.pad(
+        given.movedim(1, -1), (0, 0, across, across, down, down)
+    ).contiguous()
+    for axis, size, stride in zip((1, 2), layer.kernel_size, layer.stride, strict=True):
         patches = patches.unfold(axis, size, stride)
-    patches, slope = patches.permute(0, 2, 3, 1, 4, 5), slope.flatten(2)
+    patches, slope = patches.movedim(3, -1), slope.flatten(2)
     for some in blocks(len(slope), 32 * patches[0].numel()):  # Few enough to stay in the cache.
         parts.append(slope[some] @ patches[some].flatten(3).flatten(1, 2))
     found = torch.cat(parts)
@@ -206,7 +208,7 @@ class Differentiator:
         kept = []
         for layer, left, gradient in zip(plain, lefts, true, strict=True):
             found = flattened([_block(layer, left, seen[layer][0][1])]).view(len(gradient), -1)
-            if _agree(found[:, : gradient[0].numel()], gradient.flatten(1)):
+            if _agree(found[:, : gradient[0].numel()], gradient.movedim(1, -1).flatten(1)):
                 kept.append(layer)
                 self.others = {k: v for k, v in self.others.items() if k not in layers[layer]}
         return kept

@@ -29,7 +29,7 @@ def _input_of(model: gw.Model, x: Any, address: str) -> kit.Site:
     site = kit.Site(f"{name}.input{mark}{number}".lstrip("."))
     with torch.no_grad():
         shape = model.tap(x, [site.layer], lambda _, value: value.shape)[1][site.layer]
-    if shape[:-1].numel() == 1:
+    if shape[:-1] == (1,):
         return site
     return attrs.evolve(kit.sites(model, x, site.layer)[0], channels=-1)
 
