@@ -91,6 +91,10 @@ def rare():
                 *(once(method, tasks.Squares(a), x, a) for x, a in cases), strict=True
             )
             rows.append([kind, name, *scores(torch.cat(masks), salient), float(np.median(seconds))])
+        more = [tasks.rare(kind, 10 * SEED + i) for i in range(300)]
+        masks = torch.cat([methods["Glasswork"](tasks.Squares(a), x, a) for x, a in more])
+        salient = torch.cat([a for _, a in more])
+        rows.append([kind, "Glasswork, 300 more series", *scores(masks, salient), ""])
     table(["Rare", "Method", *SCORES, "Seconds"], rows)
     x, salient = tasks.rare("feature", SEED)
     speed(tasks.Squares(salient), x, published.RARE, kind="values")

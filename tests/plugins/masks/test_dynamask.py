@@ -66,9 +66,10 @@ def test_projection_is_a_clipped_shift_of_the_right_size(seed, area):
 @pytest.mark.parametrize("kind", ["feature", "time"])
 @pytest.mark.parametrize("leak", [0, 0.001])
 def test_finds_the_rare_entries_without_their_area(kind, leak):
-    x, salient = tasks.rare(kind, 7)
-    result = gw.explain("dynamask", values(tasks.Squares(salient + leak)), x)
-    assert min(tasks.precision_and_recall(result.values, salient)) > 0.98
+    for seed in range(30):
+        x, salient = tasks.rare(kind, seed)
+        result = gw.explain("dynamask", values(tasks.Squares(salient + leak)), x)
+        assert min(tasks.precision_and_recall(result.values, salient)) > 0.95
     assert result.dims == ("row", "time", "feature")
 
 

@@ -47,22 +47,10 @@ class Encoder(nn.Module):
         target: gw.Target,
         values: Tensor,
         diagnostics: dict[str, Any],
+        names: tuple[str, ...] | None = None,
     ) -> A:
-        """Make a result from (N, features) values, shaped like the input unless they are units."""
-        if not isinstance(self.features, kit.Features):
+        """Make a result from (N, K) values: for the input's parts, its units, or other `names`."""
+        if names is None and not isinstance(self.features, kit.Features):
             return cls.of(model, data, target, values.view(-1, *self.shape), **diagnostics)
-        return named(cls, self.names, model, data, target, values, diagnostics)
-
-
-def named(
-    cls: type[A],
-    names: tuple[str, ...],
-    model: gw.Model,
-    data: gw.Data,
-    target: gw.Target,
-    values: Tensor,
-    diagnostics: dict[str, Any],
-) -> A:
-    """Make a result from values for things that are not parts of the input."""
-    result = cls.of(model, data, target, values, inputs=values, **diagnostics)
-    return attrs.evolve(result, inputs=None, columns=gw.Columns(names))
+        result = cls.of(model, data, target, values, inputs=values, **diagnostics)
+        return attrs.evolve(result, inputs=None, columns=gw.Columns(names or self.names))

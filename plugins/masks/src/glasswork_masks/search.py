@@ -173,12 +173,12 @@ def support(
 ) -> tuple[Tensor, Tensor]:
     """Mark the entries that the model reads, and the rows where these stand clearly apart.
 
-    They do if they are at most half of all, if few have between a hundredth and a tenth of the
+    They do if they are at most half of all, if few have between 1/200 and 1/30 of the
     typical sensitivity, and if they do not come and go. So a fading memory or a maximum does not
     count.
     """
     weights = importance.square()
     typical = (weights * sensitivity).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
-    read, firmly = sensitivity > typical / 100, (sensitivity > typical / 10) & (steadiness > 0.8)
+    read, firmly = sensitivity > typical / 200, (sensitivity > typical / 30) & (steadiness > 0.8)
     count = read.sum(1)
     return read.to(free.dtype), (2 * count <= free.sum(1)) & (firmly.sum(1) > 0.8 * count)

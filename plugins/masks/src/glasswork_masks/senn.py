@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_masks.encoder import Encoder, named
+from glasswork_masks.encoder import Encoder
 from glasswork_masks.learner import Learner, perceptron
 from glasswork_masks.report import FitReport
 
@@ -232,8 +232,8 @@ class SennContributions(gw.Explainer):
             "intercept": weights @ intercept,
             "gradient_gap": network.relative_gap(z, weights),
         }
-        if network.learnt:
-            return named(kit.Attribution, network.names, model, data, target, values, diagnostics)
-        encoder = network.encoder
-        values = values.new_zeros(len(z), len(encoder.names)).index_add(1, encoder.owners, values)
-        return encoder.result(kit.Attribution, model, data, target, values, diagnostics)
+        encoder, names = network.encoder, network.names if network.learnt else None
+        if names is None:
+            total = values.new_zeros(len(z), len(encoder.names))
+            values = total.index_add(1, encoder.owners, values)
+        return encoder.result(kit.Attribution, model, data, target, values, diagnostics, names)
