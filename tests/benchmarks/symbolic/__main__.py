@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 
 import glasswork as gw
 from tests.benchmarks.symbolic import functions, peers, systems
-from tests.benchmarks.timing import machine, table, timed
+from tests.benchmarks.timing import main, table, timed
 
 SEEDS = range(100, 110)
 
@@ -137,11 +136,5 @@ def pdes():
     table(["", "noise", "right", "seconds"], rows)
 
 
-PARTS = {
-    part.__name__: part for part in (formulas, speed, pursuit, clinical, odes, more_odes, pdes)
-}
-
-print(machine(), end="\n\n")
 mimic(functions.PAPER["sin x"])  # Loads SciPy and SymPy before anything is timed.
-for name in sys.argv[1:] or PARTS:
-    PARTS[name]()
+main({part.__name__: part for part in (formulas, speed, pursuit, clinical, odes, more_odes, pdes)})

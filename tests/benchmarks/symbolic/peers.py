@@ -66,10 +66,12 @@ def weak_sindy(trajectories, time, variables):
         library = pysindy.WeakPDELibrary(
             function_library=functions, spatiotemporal_grid=time, K=50, H_xt=window * time[-1]
         )
-        columns = np.vstack(
-            [np.asarray(part) for part in library.fit_transform(list(trajectories))]
-        )
-        rates = np.vstack([np.asarray(library.convert_u_dot_integral(run)) for run in trajectories])
+        with warnings.catch_warnings(action="ignore"):
+            parts = library.fit_transform(list(trajectories))
+            rates = np.vstack(
+                [np.asarray(library.convert_u_dot_integral(run)) for run in trajectories]
+            )
+        columns = np.vstack([np.asarray(part) for part in parts])
         seconds.append(clock() - started)
         if len(variables) > 1:
             terms = [sympy.prod(map(pow, variables, map(int, p))) for p in functions.powers_]

@@ -60,8 +60,6 @@ TUNED_ON = {
     "toggle switch": System([3 / (1 + y**2) - x, 3 / (1 + x**2) - y], 6, 8, 0, 4),
     "Ricker growth": System([2.5 * x * exp(-0.8 * x) - 0.4 * x], 8, 5, 0.05, 5),
     "driven Duffing": System([y, -0.3 * y - x**3 + 1.2 * cos(1.4 * t)], 12, 6, -1.5, 1.5),
-}
-NEVER_TUNED_ON = {
     "Brusselator": System([1 - 3.5 * x + x**2 * y, 2.5 * x - x**2 * y], 15, 6, 0.2, 3),
     "FitzHugh-Nagumo": System([x - x**3 / 3 - y + 0.5, 0.2 * x - 0.16 * y + 0.14], 25, 3, -2, 2),
     "Allee effect": System([-0.6 * x + 0.8 * x**2 - 0.2 * x**3], 8, 5, 0.1, 4),
@@ -71,6 +69,15 @@ NEVER_TUNED_ON = {
     ),
     "coupled phases": System([1 + 0.8 * sin(y - x), 1.6 - 0.5 * sin(y - x)], 5, 10, -3, 3),
     "Thomas": System([sin(y) - 0.2 * x, sin(z) - 0.2 * y, sin(x) - 0.2 * z], 20, 3, -4, 4),
+}
+NEVER_TUNED_ON = {
+    "competition": System([x * (1 - x - 0.6 * y), y * (0.8 - y - 0.5 * x)], 8, 5, 0.05, 2),
+    "two compartments": System([-1.2 * x + 0.4 * y, 0.7 * x - 0.4 * y], 6, 6, 0, 5),
+    "harvesting": System([x - 0.25 * x**2 - 0.3], 6, 6, 0.5, 8),
+    "saturated clearance": System([-1.5 * x, 1.5 * x - 3 * y / (1 + y)], 6, 8, 0.2, 6),
+    "Duffing": System([y, x - x**3 - 0.25 * y], 12, 5, -2, 2),
+    "Toda spring": System([y, exp(-x) - 1 - 0.1 * y], 15, 4, -1.5, 1.5),
+    "seasonal growth": System([x * (0.8 * cos(2 * t) - 0.1)], 10, 6, 0.5, 3),
 }
 
 
@@ -91,7 +98,16 @@ def form(expression):
             return str(part)
         return f"{part.func.__name__}({blank(part.args[0])})"
 
-    return blank(sympy.expand(expression, force=True))
+    # Partial fractions give x / (x + 1) and 1 - 1 / (x + 1) one form.
+    parts = sympy.Add.make_args(sympy.expand(expression, force=True))
+    return blank(sympy.expand(sum(map(_split, parts))))
+
+
+def _split(term):
+    below = sympy.denom(term)
+    if below.is_Add and len(below.free_symbols) == 1 and below.is_polynomial():
+        return sympy.apart(sympy.nsimplify(term, rational=True), *below.free_symbols)
+    return term
 
 
 def same_form(found, truth):

@@ -116,7 +116,7 @@ def test_the_printed_formula_is_the_function_that_was_scored(method):
         answers = gw.wrap(net).predict(result.rows)[:, 0].double().numpy()
         unexplained = np.square(predicted - answers).mean() / answers.var()
         assert fidelity == pytest.approx(1 - unexplained, abs=1e-4)
-    assert result.model.probabilities(100 * x).min() >= 0
+        assert 0 <= predicted.min() <= predicted.max() <= 1
 
 
 def test_held_out_rows_do_not_shape_the_formula(planted):

@@ -78,13 +78,11 @@ class Discovery:
         """
         problem = self.form.problem(batches, one.equation)
         problem.evidence = min(problem.evidence, evidence)
-        search = Search(problem, self.grammar)
+        search = Search(problem, self.grammar, self.rng, self.advance)
         search.start(fit.terms for fit in one.fits)
         search.start_from_sums()
         budget = self.effort * _BUDGET if bank else _PLAIN_BUDGET
-        search.run(
-            bank or self.grammar.bank(problem.points, plain=True), budget, self.rng, self.advance
-        )
+        search.run(bank or self.grammar.bank(problem.points, plain=True), budget)
         one.fits = search.ranked()[:_FINALISTS]
 
     def _project(self, system: list[Candidate], batches: list[Batch]) -> None:

@@ -135,6 +135,7 @@ def _tables(
         names, x = ((), x) if grid or names == ("0",) else (names, x)
     elif isinstance(x, Mapping):
         names, x = tuple(map(str, x)), np.moveaxis(_numbers([*map(_array, x.values())], "x"), 0, -1)
+        x = x[..., 0, :] if x.shape[-2] == 1 else x
     x, time = _numbers(x, "x"), _array(data.time)
     time = time[:, 0] if time.shape[1:] == (1,) else time
     shared = x.ndim > 2 and x.shape[1 : len(grid) + 2] == (len(time), *grid)

@@ -23,7 +23,7 @@ from glasswork_symbolic.formula import (
 )
 
 # Lengths are in nats: minus the log of a prior that prefers what people commonly write.
-_TERM = 1.5
+_TERM, _AGAIN = 1.5, 0.5
 _SHAPES = {PLAIN: 0, "exp": 2, "log": 2, "sin": 3, "cos": 3}
 _POWERS = {1: 0, 2: 1, -1: 1.5, 3: 2, -2: 2, 0.5: 2}
 _RARE_SHAPE, _RARE_POWER, _NESTED = 4, 2.5, 3
@@ -60,18 +60,23 @@ class Problem:
     work: int = 0
     _columns: dict[Product, Array] = attrs.field(factory=dict, init=False)
 
-    def length(self, terms: Sum) -> float:
-        """Give the nats that it takes to write a formula down."""
+    def length(self, terms: Sum, named: set[int] | None = None) -> float:
+        """Give the nats that it takes to write a formula down.
+
+        A variable that its term has `named` already costs little.
+        """
         constant, nats = 0.5 * math.log(self.evidence), 0.0
         for weight, factors in terms:
+            own = set() if named is None else named
             nats += (_TERM + constant) * (type(weight) is Free)
             for shape, argument, power in factors:
                 nats += _SHAPES.get(shape, _RARE_SHAPE)
                 nats += constant + 3 if type(power) is Free else _POWERS.get(power, _RARE_POWER)
                 if isinstance(argument, int):
-                    nats += self.prices[argument]
+                    nats += _AGAIN if argument in own else self.prices[argument]
+                    own.add(argument)
                 else:
-                    nats += self.length(argument) + (shape == PLAIN) * (1 + 2 * (power > 0))
+                    nats += self.length(argument, own) + (shape == PLAIN) * (1 + 2 * (power > 0))
                     nats += _NESTED * sum(f.shape != PLAIN for f in factors_in(argument))
         return nats
 
@@ -253,7 +258,7 @@ def rounded(fit: Fit) -> Fit:
     while found := constants(fit.terms):
         at = next((i for i, (_, role) in enumerate(found) if role != "weight"), 0)
         value, slack = fit.values[at], math.sqrt(unit * fit.covariance[at, at])
-        options = [(float(round(value)), 2.0)] if abs(value) > 0.5 else []
+        options = [(float(round(value)), 2.0)] if 0.5 < abs(value) < 100 else []
         options += [(float(f"{value:.{digits}e}"), 0.5) for digits in range(1, 12)]
         for near, errors in options:
             if abs(near - value) <= errors * slack:

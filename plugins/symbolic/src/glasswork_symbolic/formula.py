@@ -181,6 +181,17 @@ def _merged(factors: list[Factor]) -> Product:
     return tuple(sorted(kept, key=lambda factor: _product((factor,))))
 
 
+def _exponential(exponent: Sum) -> list[Factor]:
+    """Give exp(exponent), with each multiple of a logarithm as a power."""
+    powers, rest = [], []
+    for weight, factors in exponent:
+        if len(factors) == 1 and factors[0][::2] == ("log", 1):
+            powers.append(Factor(PLAIN, factors[0].argument, weight))
+        else:
+            rest.append(Term(weight, factors))
+    return [*powers, Factor("exp", tuple(rest))] if rest else powers
+
+
 def _standard(factor: Factor) -> Sequence[Factor]:
     shape, argument, power = factor
     if isinstance(argument, int):
@@ -190,7 +201,7 @@ def _standard(factor: Factor) -> Sequence[Factor]:
     if not varying:
         return []
     if shape == "exp":
-        return [Factor(shape, scaled(varying, power))]
+        return _exponential(scaled(varying, power))
     if shape in ("sin", "cos") and varying != argument:
         phase = argument[-1].weight
         argument = (*varying, Term(_like(math.remainder(phase, math.tau), phase)))

@@ -105,8 +105,9 @@ def curves(inner: Sum, u: Array, shapes: Collection[str], waves: int) -> Iterato
         return
     step = 1 if waves > 8 else 2
     middles = np.array(centres[::step])
-    rates = np.array([0.5, 1, 2, 3, 4.5, 7, 11, 18])[step - 1 :: step] / span
+    rates = np.array([0.5, 1, 2, 3, 4.5, 7, 11, 18, 30, 50])[step - 1 :: step] / span
     gaps = np.array([0.01, 0.03, 0.1, 0.25, 0.6, 1.5, 4])[::step] * span
+    bends = -np.array([4, 12, 40, 120][: 5 - step]) / span**2
     frequencies = (1 + 1.5 * np.arange(waves)) / span
     phased = _pairs(frequencies, np.pi * np.array([1, 3, 5]) / 6)
     steps = _pairs(np.array([4, -4, 10, -10, 25, -25][: 6 if step == 1 else 4]) / span, middles)
@@ -114,7 +115,8 @@ def curves(inner: Sum, u: Array, shapes: Collection[str], waves: int) -> Iterato
     steps[:, 1] *= -steps[:, 0]
     grids: list[tuple[Factor, Any]] = [
         (Factor("exp", _SCALED), np.r_[rates, -rates]),
-        (Factor("exp", _BELL), _pairs(-np.array([8, 30, 120][: 4 - step]) / span**2, -middles)),
+        (Factor("exp", _BELL), _pairs(-middles, bends)[:, ::-1]),
+        (Factor("exp", (Term(_C, monomial(0, 0)),)), bends if low < 0 < high else bends / 8),
         (Factor("log", _RISING), gaps - low),
         (Factor("log", _FALLING), gaps[::2] + high),
         *((Factor(PLAIN, _RISING, power), gaps - low) for power in (-1.0, -2.0, 0.5, -0.5)),
@@ -124,16 +126,24 @@ def curves(inner: Sum, u: Array, shapes: Collection[str], waves: int) -> Iterato
         (Factor("sin", _SCALED), frequencies[:16]),
         (Factor("cos", _SCALED), frequencies[:16]),
         (Factor("sin", _AFFINE), phased),
-        (Factor("tanh", _SCALED), rates[1::2]),
+        (Factor("tanh", _SCALED), rates[1:8:2]),
         (Factor("logistic", _AFFINE), steps),
         (Factor("softplus", _AFFINE), steps[2 * len(middles) : 4 * len(middles)]),
         (Factor("abs", _RISING), -middles),
     ]
     if low >= 0:
-        grids.append((Factor(PLAIN, 0, _C), [-1.5, -0.7, -0.3, 0.3, 0.7, 1.3, 1.7, 2.5, 4, 6]))
+        grids.append(
+            (
+                Factor(PLAIN, 0, _C),
+                [-12, -7, -4, -2.5, -1.5, -0.7, -0.3, 0.3, 0.7, 1.3, 1.7, 2.5, 4, 6],
+            )
+        )
     if low >= 0 and middles[0] > 0:
         hill = np.array([(power, m**power) for power in (1.6, 3, 6) for m in middles])
         grids.append((Factor(PLAIN, _HILL, -1.0), hill))
+    if low > -0.05 * span:
+        family = Family((*_U, Factor(PLAIN, _RISING, -1.0)), gaps[:, None] + max(-low, 0), inner)
+        yield family, family.values(u)
     if waves > 16 and {"exp", "sin"} <= set(shapes):
         grid = [(rate / span, *wave) for rate in (-4, -1.5, 1.5, 4) for wave in phased[:30]]
         family = Family((Factor("exp", _SCALED), Factor("sin", _AFFINE)), np.array(grid), inner)

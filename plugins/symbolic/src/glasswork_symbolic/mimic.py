@@ -1,6 +1,7 @@
 """Searching for formulas that mimic a model, and choosing among them."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import attrs
@@ -15,7 +16,7 @@ from glasswork_symbolic import calculus, seeds
 from glasswork_symbolic.calculus import Array
 from glasswork_symbolic.fitting import Fit, Problem, rounded
 from glasswork_symbolic.formula import Factor, Sum, Term, size, substituted, variables_in
-from glasswork_symbolic.grammar import Grammar, origins, unshifted
+from glasswork_symbolic.grammar import Bank, Grammar, origins, unshifted
 from glasswork_symbolic.metamodel import Metamodel
 from glasswork_symbolic.model import FormulaModel, Formulas
 from glasswork_symbolic.queries import MOST_VARIABLES, Queries, Rows
@@ -26,9 +27,10 @@ if TYPE_CHECKING:
 
 # A model's answers have no noise, so with enough of them any term is significant. The search counts
 # them as at most this many rows. The choice counts fewer: a
-# term of 10 nats must save 8% of the error.
-_EVIDENCE, _EVIDENCE_TO_CHOOSE = 1000, 250
+# term of 10 nats must save a fifth of the error.
+_EVIDENCE, _EVIDENCE_TO_CHOOSE = 1000, 100
 _BUDGET = 80_000
+_SHORT = 50  # Nats. An exact formula that is longer may be only a close approximation.
 _ENOUGH = 1e-5  # Of the variance. Past this only an exact formula is worth more length.
 _MOST_CURVED, _MOST_IN_RIDGE, _MOST_SEARCHED = 10, 30, 150
 _MOST_LISTED, _MOST_SHOWN = 10, 500
@@ -47,6 +49,9 @@ def explain(settings: "SymbolicMetamodel", model: gw.Model, data: gw.Data) -> Me
             settings, queries, x, others, expand.owners.numpy(), model.dtype
         )
 
+    hints = encoder.hints("0")
+    if model.hints.baseline is not None:
+        hints = attrs.evolve(hints, baseline=model.hints.baseline)
     binary = target.negates and int(target.index) == 1
     output = attrs.evolve(target.spec, select=None) if binary else gw.Output(kind="values")
     layers = [
@@ -58,7 +63,7 @@ def explain(settings: "SymbolicMetamodel", model: gw.Model, data: gw.Data) -> Me
             nn.Sequential(layer, nn.Flatten(0)),
             outputs={next(iter(model.outputs)): output},
             columns=columns,
-            hints=encoder.hints("0"),
+            hints=hints,
         )
         for layer in layers
     )
@@ -189,7 +194,7 @@ def _search(
     problem = Problem(
         points=x,
         target=weights * y,
-        measure=(lambda values: values * weights.astype(values.dtype)) if squashed else np.asarray,
+        measure=_weighted(weights) if squashed else np.asarray,
         given=np.empty((0, len(y))),
         floor=1e-12 * (weights * y).var() + 4 * np.square(noise).mean() + 1e-300,
         evidence=min(_EVIDENCE, len(y)),
@@ -201,18 +206,48 @@ def _search(
         curved=range(min(curved, _MOST_IN_RIDGE if settings.ridges else _MOST_CURVED)),
         ridges=settings.ridges,
     )
-    search = Search(problem, grammar)
-    search.start_from_sums()
-    if not settings.ridges:
-        search.start(seeds.linked(grammar.monomials(x) + grammar.powers(x), x, y, grammar.shapes))
+    bank, rng, budget = (
+        grammar.bank(x),
+        np.random.default_rng(settings.seed),
+        settings.effort * _BUDGET,
+    )
     with gw.progress(settings.name, None) as advance:
-        search.run(
-            grammar.bank(x),
-            settings.effort * _BUDGET,
-            np.random.default_rng(settings.seed),
-            advance,
-        )
+        search = Search(problem, grammar, rng, advance)
+        search.start_from_sums()
+        if not settings.ridges:
+            search.start(
+                seeds.linked(grammar.monomials(x) + grammar.powers(x), x, y, grammar.shapes)
+            )
+            search.run(bank, 0.2 * budget)
+            for link in seeds.links(y, grammar.shapes):
+                if _is_short_and_exact(search.ranked()[0]):
+                    break
+                search.start(_inside(link, search, bank, 0.1 * budget))
+        search.run(bank, 0.8 * budget)
     return search.ranked()
+
+
+def _is_short_and_exact(fit: Fit) -> bool:
+    return fit.misfit < 1 and fit.length < _SHORT
+
+
+def _inside(link: seeds.Link, outer: Search, bank: Bank, budget: float) -> list[Sum]:
+    """Search for the argument of a function that is to be the whole formula."""
+    target = link.weights * link.inverse
+    problem = attrs.evolve(
+        outer.problem,
+        target=target,
+        measure=_weighted(link.weights),
+        floor=1e-12 * (target @ target) / len(target),
+    )
+    search = Search(problem, outer.grammar, outer.rng, outer.advance)
+    search.start_from_sums()
+    search.run(bank, budget, growing=False)
+    return [link.of(fit.terms) for fit in search.ranked()[:3]]
+
+
+def _weighted(weights: Array) -> Callable[[Array], Array]:
+    return lambda values: values * weights.astype(values.dtype)
 
 
 def _is_exact(fit: Fit, error: float) -> bool:
@@ -231,7 +266,7 @@ def _choose(errors: dict[Fit, float], fidelity: float) -> Fit:
         key=lambda fit: _EVIDENCE_TO_CHOOSE / 2 * math.log(errors[fit] + _ENOUGH) + fit.length,
     )
     exact = [
-        f for f, error in errors.items() if _is_exact(f, error) and f.length < 2 * best.length + 10
+        f for f, error in errors.items() if _is_exact(f, error) and f.length < best.length + 30
     ]
     return min(exact, key=lambda fit: fit.score, default=best)
 

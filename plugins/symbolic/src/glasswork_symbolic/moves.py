@@ -29,7 +29,7 @@ Proposal = tuple[Sum, float]
 
 _TERMS_A_STEP, _MOST_CACHED = 3, 40_000_000
 _MOST_CELLS_ADDED = 8_000_000
-_MOST_PAIRED, _MOST_PAIRED_IN_FAMILY, _PAIRS, _LIGHT_EVIDENCE = 600, 16, 25, 4
+_MOST_PAIRED, _MOST_PAIRED_IN_FAMILY, _PAIRS, _LIGHT_EVIDENCE = 600, 20, 25, (4, 15)
 
 
 def _replaced(items: tuple[Factor, ...], position: int, *new: Factor) -> Product:
@@ -223,6 +223,8 @@ class Moves:
             ]
         )
 
+        fitted = np.add.outer(*[np.diff(edges) > 1] * 2)
+
         def term(choice: int, row: int) -> Term:
             return Term(Free(1), stems[choice] + self.bank.families[families[choice]].member(row))
 
@@ -231,8 +233,12 @@ class Moves:
             least[np.tril_indices_from(least, -1)] = np.inf
             surprise, length = self.problem.surprise(least), np.add.outer(lengths, lengths)
             # On a grid even the true form has a sizeable error, so errors also get a light weight.
-            for weight in (1, _LIGHT_EVIDENCE / self.problem.evidence):
-                for best in np.argsort(weight * surprise + length, axis=None)[:_PAIRS]:
+            light = [
+                np.where(fitted, e / self.problem.evidence * surprise, np.inf)
+                for e in _LIGHT_EVIDENCE
+            ]
+            for cost in (surprise, *light):
+                for best in np.argsort(cost + length, axis=None)[:_PAIRS]:
                     a, b = divmod(best, len(least))
                     block = errors[edges[a] : edges[a + 1], edges[b] : edges[b + 1]]
                     i, j = divmod(int(block.argmin()), block.shape[1])

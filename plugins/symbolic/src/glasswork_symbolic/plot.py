@@ -28,7 +28,7 @@ def metamodel(result: Metamodel, figure: Figure) -> None:
     front.plot(result.lengths[result.chosen], errors[result.chosen], "C1o", ms=9, label="chosen")
     front.set(xlabel="length", ylabel="1 - R² on held-out rows", title="Length and fidelity")
     front.xaxis.get_major_locator().set_params(integer=True)
-    front.legend(frameon=False)
+    front.legend(frameon=False, loc="lower left")
 
     answers = result.answers.numpy()
     agreement.axline((answers.mean(), answers.mean()), slope=1, color="0.8", zorder=0)
@@ -60,7 +60,13 @@ def trajectories(report: DynamicsReport, figure: Figure) -> None:
         for label, (time,), data, solution in report.patches:
             panel.plot(time, data[v], f"C{runs.index(label)}.", ms=4, alpha=0.6)
             panel.plot(time, solution[v], f"C{runs.index(label)}-", lw=1.2)
-    figure.axes[0].legend(["data", "solution"], frameon=False)
+    figure.legend(
+        figure.axes[0].lines[:2],
+        ["data", "solution"],
+        loc="outside lower center",
+        ncols=2,
+        frameon=False,
+    )
 
 
 def fields(report: DynamicsReport, figure: Figure) -> None:

@@ -1,6 +1,5 @@
 """The search that all four methods share: best first, over sums of terms."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -28,9 +27,13 @@ class Search:
 
     problem: Problem
     grammar: Grammar
+    rng: np.random.Generator
+    advance: Callable[[int], None]
     fits: dict[str, Fit] = attrs.field(factory=dict, init=False)
     _tried: Counter[str] = attrs.field(factory=Counter, init=False)
     _expanded: Counter[Fit] = attrs.field(factory=Counter, init=False)
+    _record: float = attrs.field(default=math.inf, init=False)
+    _stale: int = attrs.field(default=0, init=False)
 
     def ranked(self) -> list[Fit]:
         """List the fits, best score first."""
@@ -73,26 +76,32 @@ class Search:
         most = self.grammar.longest // 2 + 1
         self.start([(), (Term(Free(1)),), *seeds.sums(products, columns, problem.target, most)])
 
-    def run(
-        self, bank: Bank, budget: float, rng: np.random.Generator, advance: Callable[[int], None]
-    ) -> None:
-        """Improve on the fits until `budget` columns have been fitted, or nothing gets better."""
-        problem, moves = self.problem, Moves(self.problem, self.grammar, bank, rng)
-        self.start(moves.pairs(), _PAIRS_REFINED)
-        stop, stale, best = problem.work + budget, 0, self.ranked()[0]
-        for limit in itertools.cycle(_LIMITS):
+    def run(self, bank: Bank, budget: float, *, growing: bool = True) -> None:
+        """Improve on the fits until `budget` columns have been fitted, or nothing gets better.
+
+        A search that is not `growing` keeps to short formulas. A later run goes on from this one.
+        """
+        problem, moves = self.problem, Moves(self.problem, self.grammar, bank, self.rng)
+        if not self._expanded:
+            self.start(moves.pairs(), _PAIRS_REFINED)
+        stop = problem.work + budget
+        while problem.work < stop:
+            best = min(self.fits.values(), key=lambda fit: fit.score)
+            if best.score < self._record - 1:
+                self._record, self._stale = best.score, 0
             settled = best.misfit < 1.2
-            if problem.work > stop or stale >= (_PATIENCE_AT_FLOOR if settled else _PATIENCE):
+            if self._stale >= (_PATIENCE_AT_FLOOR if settled else _PATIENCE):
                 return
+            limit = _LIMITS[self._expanded.total() % len(_LIMITS)]
+            limit = limit if growing else min(limit, _LIMITS[4])
             parent = self._next(min(limit, best.length + 5) if settled else limit)
             self._expanded[parent] += 1
-            advance(1)
-            proposals = moves.around(parent)
-            self._fit(
-                self._shortlist(proposals, limit + _GROWTH, best if settled else None), _REFINED
+            self._stale += 1
+            self.advance(1)
+            proposals = self._shortlist(
+                moves.around(parent), limit + _GROWTH, best if settled else None
             )
-            leader = min(self.fits.values(), key=lambda fit: fit.score)
-            stale, best = 0 if leader.score < best.score - 1 else stale + 1, leader
+            self._fit(proposals, _REFINED)
 
     def _next(self, longest: float) -> Fit:
         """Choose the best fit whose neighbours are not known. A long one takes several steps."""

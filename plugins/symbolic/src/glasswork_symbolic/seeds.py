@@ -1,6 +1,7 @@
 """Starting formulas, which linear algebra alone can find."""
 
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logit
@@ -107,6 +108,34 @@ def _paths(columns: Array, degrees: Array, target: Array, most: int) -> Iterator
             yield found
 
 
+class Link(NamedTuple):
+    """A function that may give the answers, their inverse under it, and weights for errors."""
+
+    shape: str
+    power: float
+    inverse: Array
+    weights: Array
+
+    def of(self, argument: Sum) -> Sum:
+        """Apply the function to a formula."""
+        return (Term(Free(1), (Factor(self.shape, argument, self.power),)),)
+
+
+def links(y: Array, shapes: Collection[str]) -> list[Link]:
+    """List the links that these answers allow."""
+    found = [Link("log", 1.0, np.exp(y), np.exp(-y / 2))] if np.ptp(y) < 20 else []
+    if y.min() > 0 or y.max() < 0:
+        found = [
+            Link("exp", 1.0, np.log(abs(y)), np.sqrt(abs(y))),
+            Link(PLAIN, -1.0, 1 / y, y * y),
+            Link(PLAIN, 0.5, y * y, np.ones_like(y)),
+            Link("logistic", 1.0, logit(y), y * (1 - y)),
+            *found,
+        ]
+    usable = [link for link in found if np.isfinite(np.square(link.inverse * link.weights).sum())]
+    return [link for link in usable if link.shape == PLAIN or link.shape in shapes]
+
+
 def linked(products: list[Product], x: Array, y: Array, shapes: Collection[str]) -> Iterator[Sum]:
     """Yield functions of a sparse sum, and ratios of two, that a change of `y` makes linear."""
     products = [p for p in products if np.isfinite(calculus.product(p, x)[0]).all()]
@@ -117,18 +146,9 @@ def linked(products: list[Product], x: Array, y: Array, shapes: Collection[str])
         chosen = [i for i in weights if 0 <= i - start < len(products)]
         return tuple(Term(Free(weights[i]), products[i - start]) for i in chosen)
 
-    # Each link has the inverse of y, and a weight that puts its errors back on the scale of y.
-    links = [
-        (PLAIN, -1.0, 1 / y, y * y),
-        (PLAIN, 0.5, y * y, np.ones_like(y)),
-        (PLAIN, -0.5, y**-2.0, y * y),
-        ("log", 1.0, np.exp(y), np.exp(-y / 2)),
-        ("logistic", 1.0, logit(y), y * (1 - y)),
-    ]
-    for shape, power, inverse, weight in links:
-        if shape == PLAIN or shape in shapes:
-            for weights in _paths(columns * weight, degrees, inverse * weight, _MOST_INNER):
-                yield (Term(Free(1), (Factor(shape, inner(weights), power),)),)
+    for link in links(y, shapes):
+        weighted = columns * link.weights, degrees, link.inverse * link.weights
+        yield from (link.of(inner(weights)) for weights in _paths(*weighted, _MOST_INNER))
 
     # y (1 + Q) = P is linear in both sums.
     both = np.vstack([columns, -y * columns[1:]])
