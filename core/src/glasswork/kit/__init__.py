@@ -11,7 +11,8 @@ from glasswork.kit._labels import Label
 from glasswork.kit._scores import concept_scores, ranking, score
 from glasswork.kit._site import Site, sites
 from glasswork.kit._synthetic import correlated_normal, random_mlp, random_spd
-from glasswork.kit._table import TableEncoder
+from glasswork.kit._table import TableEncoder, check_table
+from glasswork.kit._text import shorten
 from glasswork.kit._training import History, minibatches, seeded, train
 from glasswork.kit._vectors import Ending, Vectors
 
@@ -32,6 +33,7 @@ __all__ = [
     "Vectors",
     "axes_of",
     "channel_axis",
+    "check_table",
     "concept_scores",
     "correlated_normal",
     "faster",
@@ -45,6 +47,7 @@ __all__ = [
     "require_width",
     "score",
     "seeded",
+    "shorten",
     "sites",
     "token_mask",
     "train",

@@ -1,5 +1,6 @@
 """Tables with numbers, categories and gaps, as input for a network."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import glasswork as gw
+
+_TELLING_ROWS, _TELLING_CASES = 30, 5  # With fewer, a column may equal an outcome by chance.
 
 
 @gw.saveable("glasswork.expansion")
@@ -104,6 +107,31 @@ class TableEncoder(nn.Module):
             )
         standard: Tensor = (self.expand(x) - self.mean).div_(self.scale)
         return standard
+
+
+def check_table(
+    matrix: Tensor, columns: gw.Columns, outcomes: Mapping[str, Tensor], most_levels: int = 10_000
+) -> None:
+    """Refuse an (N, columns) table that holds an identifier, or one of the (N,) `outcomes`."""
+    for name, levels in columns.levels.items():
+        if len(levels) > min(most_levels, max(len(matrix) // 2, 20)):
+            raise gw.DataError(
+                f"Column {name!r} has {len(levels)} different texts, such as {levels[0]!r}. Drop "
+                "it if it is an identifier, or else convert it to numbers or merge its rare levels."
+            )
+    gaps = matrix.isnan()
+    for name, codes in outcomes.items():
+        codes = codes.to(matrix)[:, None]
+        known = codes[~codes.isnan()]
+        if len(known) < _TELLING_ROWS or (known != known.median()).sum() < _TELLING_CASES:
+            continue
+        for cells, fault in ((matrix, "is"), (gaps, "is filled or empty by")):
+            for copy in (codes, 1 - codes):  # A flag may be coded the other way round.
+                if len(same := ((cells == copy) | copy.isnan()).all(0).nonzero()):
+                    column = columns.names[int(same[0])]
+                    raise gw.DataError(
+                        f"Column {column!r} {fault} the {name} itself. Drop it from x."
+                    )
 
 
 def read(rows: Any, columns: gw.Columns) -> Tensor:

@@ -29,7 +29,9 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 def minibatches(rows: int, size: int, device: torch.device) -> Callable[[], Iterable[Tensor]]:
     """Make the `batches` of `train`: shuffled row numbers, in near-equal parts of up to `size`."""
     parts = math.ceil(rows / size)
-    return lambda: torch.randperm(rows, device="cpu").to(device).tensor_split(parts)
+    return lambda: (
+        torch.randperm(rows, device="cpu").to(device, non_blocking=True).tensor_split(parts)
+    )
 
 
 @gw.saveable("glasswork.history")
@@ -57,6 +59,7 @@ def train(
     optimizer: torch.optim.Optimizer | None = None,
     clip: float | None = None,
     after_step: Callable[[], None] | None = None,
+    average: Callable[[int], float] | None = None,
     train_mode: bool = True,
     label: str = "training",
 ) -> History:
@@ -79,6 +82,8 @@ def train(
         optimizer: Used in place of AdamW.
         clip: The largest norm of the gradient.
         after_step: Runs without gradients after each step, for a projection or a proximal step.
+        average: Maps the step, from 1, to its share in a moving average of the weights. Training
+            goes on from the raw weights, but the average is what is validated and kept.
         train_mode: Whether dropout and batch statistics are on for the parts that train.
         label: For the progress bar and errors.
 
@@ -93,12 +98,15 @@ def train(
     )
     rates = [group["lr"] for group in optimizer.param_groups]
     losses, best = list[float](), _Best(module, validate)
+    mean = _Average(parameters, average) if average else None
     with seeded(seed, parameters[0].device), gw.progress(label, epochs) as advance:
         best.update()
         for epoch in range(epochs):
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * (schedule(epoch) if schedule else 1)
             _set_mode(module, train_mode)
+            if mean:
+                mean.hide()
             steps = []
             for batch in batches():
                 optimizer.zero_grad()
@@ -111,8 +119,12 @@ def train(
                 if after_step is not None:
                     with torch.no_grad():
                         after_step()
+                if mean:
+                    mean.update()
                 steps.append(value.detach())
             losses.append(float(torch.stack(steps).mean()))  # The epoch's only wait for a GPU.
+            if mean:
+                mean.show()
             best.update()
             if not all(map(math.isfinite, (losses[-1], *best.losses[1:][-1:]))):
                 raise gw.TrainingError(
@@ -135,6 +147,26 @@ def _set_mode(module: nn.Module, training: bool) -> None:
     module.training = True
     for child in module.children():
         _set_mode(child, True)
+
+
+class _Average:
+    """A moving average of parameters, which has less of the noise of single steps."""
+
+    def __init__(self, parameters: list[nn.Parameter], share: Callable[[int], float]) -> None:
+        self.live = [parameter.detach() for parameter in parameters]
+        self.raw, self.mean = ([t.clone() for t in self.live] for _ in range(2))
+        self.share, self.steps = share, 0
+
+    def update(self) -> None:
+        self.steps += 1
+        torch._foreach_lerp_(self.mean, self.live, self.share(self.steps))
+
+    def show(self) -> None:
+        torch._foreach_copy_(self.raw, self.live)
+        torch._foreach_copy_(self.live, self.mean)
+
+    def hide(self) -> None:
+        torch._foreach_copy_(self.live, self.raw)
 
 
 @attrs.define
