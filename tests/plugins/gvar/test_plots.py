@@ -35,3 +35,8 @@ def test_names_stay_text(planted):
 def test_an_unknown_plot_is_named(result):
     with pytest.raises(gw.SettingsError, match="strength"):
         result.plot("strenght")
+
+
+def test_one_pair_outside_a_list_is_refused(model, planted):
+    with pytest.raises(gw.SettingsError, match="list of"):
+        model.coefficients(planted).plot(("dose", "level"))

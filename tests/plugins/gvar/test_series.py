@@ -40,6 +40,8 @@ SPELLINGS = {
     "durations": CLEAN.assign(since=DAYS - DAYS[0]),
     "seconds": CLEAN.assign(Time=np.arange(STEPS) * 0.1),
     "shuffled years": CLEAN.assign(YEAR=np.arange(STEPS) + 1950).sample(frac=1, random_state=0),
+    "shuffled hours": CLEAN.assign(Hours=np.arange(STEPS)).sample(frac=1, random_state=0),
+    "visits": CLEAN.assign(visit=np.arange(STEPS) + 1)[::-1],
     "given": gw.Data(CLEAN[::-1], time=np.arange(STEPS)[::-1]),
     "saved with its index": through_csv(CLEAN),
     "empty rows": through_csv(CLEAN.assign(when=DAYS), ",,\n,,\n", index=False),
@@ -61,6 +63,24 @@ def test_a_measurement_named_like_a_clock_stays_a_variable():
     assert read(CLEAN.rename(columns={"b": "time"})).names == ("a", "time")
 
 
+def test_a_models_variable_is_no_clock_where_it_happens_to_rise():
+    last = pd.DataFrame({"a": [1.0, 0, 2], "time in range": [60.0, 71, 75]})
+    np.testing.assert_array_equal(read(last, gw.Columns.of(last)).values, last)
+
+
+def test_columns_named_like_positions_are_still_matched_by_name():
+    frame = CLEAN.set_axis(["x0", "x1"], axis=1)
+    series = read(frame[["x1", "x0"]].assign(other=1), gw.Columns.of(frame))
+    assert series.names == ("x0", "x1")
+    np.testing.assert_array_equal(series.values, CLEAN)
+
+
+def test_yes_and_no_are_one_and_zero():
+    series = read(CLEAN.assign(ventilated=["Yes", "no", None] * 20))
+    assert series.values[:, 2].tolist() == [1, 0] * 20
+    assert series.missing == {"ventilated": 20}
+
+
 def test_layouts_of_runs_read_alike():
     runs = [CLEAN[:30], CLEAN[30:]]
     who, when = np.repeat(["p", "q"], 30), DAYS[:30].append(DAYS[:30])
@@ -74,6 +94,12 @@ def test_layouts_of_runs_read_alike():
         gw.Data(CLEAN, subject=who),
         gw.Data(CLEAN.assign(when=when).iloc[mixed], subject=who[mixed]),
         CLEAN.set_index([who, when]),
+        CLEAN.set_index([when, who]).sort_index(),
+        CLEAN.assign(day=np.arange(STEPS) % 30, id=np.arange(STEPS) // 30).set_index(["day", "id"]),
+        gw.Data(CLEAN.assign(patient=who), subject=who),
+        gw.Data(CLEAN.assign(number=np.arange(STEPS) // 30), subject=np.arange(STEPS) // 30),
+        gw.Data([run[::-1] for run in runs], time=[DAYS[:30][::-1]] * 2),
+        gw.Data(np.stack(runs)[:, ::-1], time=np.tile(-np.arange(30), (2, 1))),
         pd.concat([run.reset_index(drop=True) for run in runs]),
     ):
         series = read(layout)

@@ -1,6 +1,8 @@
 """Finding a table's time stamps, and telling from them which rows follow one another."""
 
+import re
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,19 +17,40 @@ Mask = NDArray[np.bool_]
 # A column of numbers under one of these names is the clock if it runs like one.
 _CLOCKS = {
     *("t", "time", "timestamp", "timepoint", "date", "datetime", "step", "index", "unnamed: 0"),
-    *("year", "month", "week", "day", "hour", "minute", "second"),
+    *("year", "month", "week", "day", "hour", "minute", "second", "visit"),
 }
+_SUBJECT = re.compile(r"(^|[ _.])id$|patient|subject", re.IGNORECASE)
 _DATE = r"\d[-/.]\d+[-/.]\d|\d{4}[-/]\d|\d:\d\d|\d.*[A-Za-z]{3}.*\d|^[A-Za-z]{3,9}\W+\d{4}$|\dQ\d"
 _JITTER = 0.15  # Of a step. It lets calendar months and daylight saving pass as even.
 _MOST_OFF_GRID = 0.1
 
 
+def time_last(frame: pd.DataFrame) -> pd.DataFrame:
+    """Turn a (time, subject) index into (subject, time)."""
+    if frame.index.nlevels != 2:
+        return frame
+    first, last = (frame.index.get_level_values(level) for level in (0, 1))
+    subjects = last.dtype.kind == "O" or _SUBJECT.search(str(last.name))
+    if subjects and not _is_clock(last) and _is_clock(first):
+        return frame.swaplevel()
+    return frame
+
+
+def _is_clock(stamps: "pd.Index[Any]") -> bool:
+    return _named_clock(stamps.name) or _dates(stamps) is not None
+
+
 def separate(
-    frame: pd.DataFrame, run: Rows, given: Any
+    frame: pd.DataFrame, run: Rows, given: Any, variables: Collection[str]
 ) -> "tuple[pd.DataFrame, pd.Index[Any] | None]":
-    """Split a table into its variables and its time stamps, if it has any."""
+    """Split a table into its variables and its time stamps, if it has any.
+
+    A model's `variables` are never the clock, though over a few rows one may run like it.
+    """
     found = {}
     for name, column in frame.items():
+        if name in variables and column.dtype.kind in "iuf":
+            continue
         times = _dates(pd.Index(column))
         if times is None and _named_clock(name) and _ticks(column, run):
             times = pd.Index(column)
@@ -57,7 +80,7 @@ def separate(
 
 def _named_clock(name: object) -> bool:
     text = str(name).strip().lower()
-    return text in _CLOCKS or text.startswith(("time_", "time ", "time("))
+    return text.removesuffix("s") in _CLOCKS or text.startswith(("time_", "time ", "time("))
 
 
 def _ticks(column: "pd.Series[Any]", run: Rows) -> bool:

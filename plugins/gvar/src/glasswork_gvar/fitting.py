@@ -69,9 +69,8 @@ def backward(model: GVARModel, series: Series) -> GVARModel:
     """Fit the reversed series as `model` was fitted."""
     network = model.module.network
     own = network.network if isinstance(network, Supplied) else None
-    given = dict(model.provenance.settings) if model.provenance else {}
-    if model.provenance is None or model.provenance.method != GVAR.name:
-        given = {}
+    made = model.provenance
+    given = dict(made.settings) if made and made.method == GVAR.name else {}
     given |= {"lags": model.lags, "groups": model.groups or None, "network": own}
     return fit(GVAR(**given), series.reversed(), None, model.device)
 

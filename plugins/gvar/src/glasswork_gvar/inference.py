@@ -8,6 +8,7 @@ import numpy as np
 
 import glasswork as gw
 from glasswork_gvar import fitting, linear, search, slopes, threshold
+from glasswork_gvar.clock import Mask
 from glasswork_gvar.confirm import Evidence, confirm, lag_factors
 from glasswork_gvar.granger import Granger
 from glasswork_gvar.model import GVARModel
@@ -15,7 +16,6 @@ from glasswork_gvar.network import Forecaster
 from glasswork_gvar.results import GrangerGraph
 from glasswork_gvar.series import Array, Series, read
 from glasswork_gvar.slopes import Slopes
-from glasswork_gvar.threshold import Mask
 
 _UNUSED = 0.01  # A strength below this share of the effect's noise means that a cause is ignored.
 

@@ -1,6 +1,6 @@
 """A fitted GVAR."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -13,8 +13,6 @@ from glasswork_gvar.network import Forecaster
 from glasswork_gvar.results import Coefficients
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
     import pandas as pd
 
     from glasswork_gvar.series import Rows, Series
@@ -105,7 +103,7 @@ class GVARModel(gw.Model):
 
         return read(series, self.columns)
 
-    def _windows(self, series: "Series", rows: "Rows") -> "Iterator[Tensor]":
+    def _windows(self, series: "Series", rows: "Rows") -> Iterator[Tensor]:
         from glasswork_gvar.series import windows
 
         size = min(max(_ELEMENTS_A_PASS // (self.lags * len(series.names) ** 2), 1), 4096)

@@ -134,6 +134,8 @@ def traces(figure: Figure, result: Coefficients, edges: Sequence[tuple[str, str]
         every = [(result.causes[cause], result.effects[effect]) for cause, effect in named]
         edges = [(cause, effect) for cause, effect in every if cause != effect][:6] or every
     edges = list(edges)
+    if any(isinstance(edge, str) or len(edge) != 2 for edge in edges):
+        raise gw.SettingsError(f"edges must be a list of (cause, effect) pairs, not {edges!r:.60}.")
     figure.set_size_inches(7.5, 3.2)
     axes = figure.subplots()
     several = result.runs is not None or result.ids is None

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 import glasswork as gw
+from glasswork import kit
 from glasswork_gvar import clock
 
 Array = NDArray[np.float64]
@@ -116,14 +117,18 @@ def read(data: Any, columns: gw.Columns | None = None) -> Series:
     """Read one table or several. Where a model has `columns`, those are picked by name."""
     data = _flattened(gw.Data.of(data))
     tables, labels, labelled = _tables(data)
-    frame = pd.concat(tables) if len(tables) > 1 else tables[0]
+    frame = clock.time_last(pd.concat(tables) if len(tables) > 1 else tables[0])
+    variables = () if columns is None else columns.names
     if not data.has("subject") or len(tables) > 1:
         run = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
         if isinstance(frame.index, pd.MultiIndex) and len(tables) == 1:
             run, labels = _runs(frame.index.droplevel(-1))
     else:
-        run, labels = _runs(pd.Index(np.asarray(data.get("subject")).reshape(len(frame))))
-    frame, times = clock.separate(frame, run, data.time if len(tables) == 1 else None)
+        subjects = pd.Index(np.asarray(data.get("subject")).reshape(len(frame)))
+        run, labels = _runs(subjects)
+        ids = [name for name in frame if labelled and subjects.equals(pd.Index(frame[name]))]
+        frame = frame.drop(columns=[name for name in ids if name not in variables])
+    frame, times = clock.separate(frame, run, _stamps(data, tables), variables)
     if columns is not None:
         frame = _picked(frame, columns.names, labelled)
     values = _numbers(frame)
@@ -145,6 +150,14 @@ def read(data: Any, columns: gw.Columns | None = None) -> Series:
     depth = _depth((follows & np.r_[False, complete[:-1]])[complete])
     names = tuple(frame.columns)
     return Series(values[complete], names, run[complete], depth, index[complete], missing)
+
+
+def _stamps(data: gw.Data, tables: list[pd.DataFrame]) -> Any:
+    """Give the time of each row, if `time` has that and not one value for each run."""
+    if data.time is None or len(tables) == 1:
+        return data.time
+    each_step = list(map(np.size, data.time)) == list(map(len, tables))
+    return np.hstack(list(data.time)) if each_step else None
 
 
 def _depth(follows: NDArray[np.bool_]) -> Rows:
@@ -190,7 +203,9 @@ def _flattened(data: gw.Data) -> gw.Data:
             )
         x = np.concatenate([x, y.reshape(len(x), 1, -1)], 1)
     runs, steps, variables = x.shape
-    return gw.Data(x.reshape(runs * steps, variables), subject=np.arange(runs).repeat(steps))
+    time = np.ravel(_plain(data.time)) if np.shape(data.time) == (runs, steps) else None
+    subject = np.arange(runs).repeat(steps)
+    return gw.Data(x.reshape(runs * steps, variables), subject=subject, time=time)
 
 
 def _plain(values: Any) -> Any:
@@ -227,7 +242,8 @@ def _table(run: Any, number: int | None) -> pd.DataFrame:
 
 
 def _picked(frame: pd.DataFrame, names: tuple[str, ...], labelled: bool) -> pd.DataFrame:
-    if not labelled or names == tuple(_positions(len(names))):
+    unnamed = names == tuple(_positions(len(names))) and not set(names) <= set(frame.columns)
+    if not labelled or unnamed:
         if frame.shape[1] != len(names):
             raise gw.DataError(
                 f"The model takes {len(names)} variables, but the series has {frame.shape[1]}."
@@ -251,7 +267,10 @@ def _numbers(frame: pd.DataFrame) -> Array:
         if column.dtype.kind not in "biuf":
             cells = column.astype(object).mask(column.astype(str).str.strip() == "")
             column = pd.to_numeric(cells, errors="coerce")
-            if len(text := cells[column.isna().to_numpy() & cells.notna().to_numpy()]):
+            worded = column.isna().all() and cells.notna().any()
+            if worded and (label := kit.Label.of(cells, f"Column {name!r}")).kind == "binary":
+                column = pd.Series(label.encode(cells).numpy())
+            elif len(text := cells[column.isna().to_numpy() & cells.notna().to_numpy()]):
                 raise gw.DataError(
                     f"Column {name!r} holds text, such as {text.iloc[0]!r} in row {text.index[0]}. "
                     "Code it as numbers or drop it. If it tells runs apart, pass it as "

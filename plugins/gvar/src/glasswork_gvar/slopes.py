@@ -12,9 +12,7 @@ from glasswork_gvar.network import Forecaster, Gated
 from glasswork_gvar.series import Array, Rows, Series, thinned, windows
 
 _MOST_WINDOWS = 1000
-_NUDGE = (
-    0.25  # In standard deviations. Wide, since a model without gradients may be a step function.
-)
+_NUDGE = 0.25  # In standard deviations. Wide, as a model without gradients may be a step function.
 
 
 @attrs.frozen(eq=False)

@@ -1,12 +1,10 @@
 """Rules that turn strengths and p-values, all indexed [cause, effect], into edges."""
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import special, stats
 
+from glasswork_gvar.clock import Mask
 from glasswork_gvar.series import Array
-
-Mask = NDArray[np.bool_]
 
 FIRM = 0.2  # Of the false discovery rate.
 _FLOW_SLOPE, _FLOW_NOISE = 0.5, 0.3

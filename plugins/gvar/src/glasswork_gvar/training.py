@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
@@ -25,6 +26,7 @@ _HUBER = 0.3  # In root-mean-square errors: where the fit term turns from quadra
 _SMOOTHED_ROWS = 128
 _WARM_UP = 0.5  # Of the steps. At full weight from the start, the penalty stifles curved effects.
 _CONFIRMED_SPARSITY = 0.25
+_STEPS_AN_EPOCH = 25  # Each epoch waits for a GPU, and a pass over a short series is one step.
 
 
 @attrs.frozen(eq=False)
@@ -99,21 +101,25 @@ class Trainer:
             return total
 
         shuffled = kit.minibatches(len(targets), self.batch_size, targets.device)
-        waiting: list[Tensor] = []
-
-        def one_batch() -> list[Tensor]:
-            waiting.extend(() if waiting else shuffled())
-            return [waiting.pop()]
-
         trained = [p for p in network.parameters() if p.requires_grad]
+        optimizer = torch.optim.Adam(trained, self.learning_rate, (0.9, 0.95), fused=True)
+
+        def batches() -> Iterator[Tensor]:
+            waiting: list[Tensor] = []
+            for step in range(self.steps):
+                decay = min(1, 2 * (1 - step / self.steps))
+                optimizer.param_groups[0]["lr"] = self.learning_rate * decay
+                waiting = waiting or list(shuffled())
+                yield waiting.pop()
+
+        remaining = batches()
         kit.train(
             network,
             loss,
-            one_batch,
-            epochs=self.steps,
+            lambda: itertools.islice(remaining, _STEPS_AN_EPOCH),
+            epochs=math.ceil(self.steps / _STEPS_AN_EPOCH),
             seed=self.seed,
-            optimizer=torch.optim.Adam(trained, self.learning_rate, (0.9, 0.95), fused=True),
-            schedule=lambda step: min(1, 2 * (1 - step / self.steps)),
+            optimizer=optimizer,
             label="gvar",
         )
         return network
