@@ -115,7 +115,7 @@ def test_events_as_people_write_them(event):
     [
         (lambda: metrics.concordance([1, 2], [1, 2, 3], [1, 1, 1]), "risk has 2 rows"),
         (lambda: metrics.concordance([1, np.nan], [1, 2], [1, 1]), "risk is missing in rows 1"),
-        (lambda: metrics.concordance([1, 2], [1, 2], [1, 2]), "event must be .* rows 1"),
+        (lambda: metrics.concordance([1, 2], [1, 2], [1, 2]), "event must be .* is 2 in rows 1"),
         (lambda: metrics.concordance([1, 2], [1, 2], ["dead", None]), "event is missing in rows 1"),
         (lambda: metrics.concordance([1], pd.Series(pd.to_timedelta(["1D"])), [1]), "dt.days"),
         (

@@ -20,6 +20,23 @@ def test_decoded_means_are_the_planted_patients(result):
     assert result.means["smoker"].tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("site", ["north", "south", "west"])
+def test_a_mean_has_the_commonest_level_of_its_members(site):
+    sites = np.where(np.arange(len(TEST)) % 4, site, TEST.x["site"])
+    found = gw.explain("prototypes", fitted(), TEST.replace(x=TEST.x.assign(site=sites)))
+    assert found.means["site"].tolist() == [site, site]
+
+
+def test_a_mean_keeps_its_decoded_level_where_no_member_has_one():
+    found = gw.explain("prototypes", fitted(), TEST.replace(x=TEST.x.assign(site=None)).take([0]))
+    assert found.means["site"].notna().all()
+
+
+def test_a_covariate_that_the_model_has_is_compared_once(result):
+    found = gw.explain("prototypes", fitted(), TEST, covariates=TEST.x[["age", "site"]])
+    pd.testing.assert_frame_equal(found.differences, result.differences)
+
+
 def test_nearest_cases_are_real_members(result):
     ids = result.nearest["id"].to_numpy()
     assert result.nearest["cluster"].tolist() == GROUP[ids - 1000].tolist() == [0] * 5 + [1] * 5

@@ -61,9 +61,8 @@ class Mixed(nn.Module):
         discrete = flags | (cells.levels >= 0)
         low, high = cells.low[cells.owners], cells.high[cells.owners]
         # A discrete target is (its indicator - share) * step.
-        shares = torch.where(flags, (cells.mean - low) / (high - low), cells.mean).where(
-            discrete, 0.5
-        )
+        shares = torch.where(flags, (cells.mean - low) / (high - low), cells.mean)
+        shares = shares.where(discrete, 0.5)
         buffers = {
             "groups": ((cells.owners[:, None] == cells.owners) & discrete).float(),
             "flags": flags.float(),

@@ -150,7 +150,7 @@ class Network(nn.Module):
         """Compute the named outputs, with `survival` at `horizon` if one is given."""
         code = self.code(x)
         forecast = self.forecast(code)
-        when = code.new_tensor([math.log(horizon or self.horizon)])
+        when = code.new_full((1,), math.log(horizon or self.horizon))
         recipes: dict[str, Callable[[], Tensor]] = {
             "risk": lambda: forecast.log_odds(self.log_times),
             "time": lambda: forecast.log_median().clamp_max(80).exp(),

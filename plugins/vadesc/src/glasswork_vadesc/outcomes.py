@@ -56,13 +56,14 @@ def checked(time: Any, event: Any, ids: Any = None) -> tuple[Floats, Flags]:
     times, events = column(time, "time"), _events(event)
     if len(times) != len(events):
         raise gw.DataError(f"time has {len(times)} rows, but event has {len(events)}.")
+    strange = ~np.isin(events, (0, 1))
+    cells = events if isinstance(event, Tensor) else np.asarray(event).reshape(-1)
+    found = gw.listing(dict.fromkeys(map(repr, cells[strange].tolist())), 3)
     faults = {
         "time is missing or infinite": ~np.isfinite(times),
         "time is negative": times < 0,
         "event is missing": np.isnan(events),
-        "event must be 1, yes or dead, or else 0, no, alive or censored, but is not": ~np.isin(
-            events, (0, 1)
-        ),
+        f"event must be 1, yes or dead, or else 0, no, alive or censored, but is {found}": strange,
     }
     for fault, wrong in faults.items():
         if wrong.any():

@@ -31,8 +31,8 @@ class Subgroups(gw.Explanation):
     Attributes:
         clusters: Each row's most probable cluster, (N,).
         map: Each row's place on the latent map, (N, 2).
-        means: Each cluster's decoded mean: a data frame or images. For a backbone, its members'
-            average image, or None.
+        means: Each cluster's decoded mean: images, or a data frame with its members' commonest
+            levels. For a backbone, its members' average image, or None.
         nearest: The real patients nearest to each mean, with their ids and outcomes.
         cases: Their inputs in the same order, as a data frame or images, or None.
         curves: Kaplan-Meier survival, with a row for each time and a column for each cluster.
@@ -67,7 +67,7 @@ class Subgroups(gw.Explanation):
             yield "What differs between the clusters:"
             yield self.differences
         if hasattr(self.means, "columns"):
-            yield "The decoded mean of each cluster:"
+            yield "The decoded mean of each cluster, with its commonest levels:"
             yield self.means.T
         yield "The patients nearest to each mean:"
         yield self.nearest
@@ -132,6 +132,9 @@ class Prototypes(gw.Explainer):
             matrix = torch.cat([_matrix(model, batch) for batch in data.batches(4096)])
             own = model.columns.decode(matrix)
             cases = own.iloc[near].set_axis(ids[near])
+            if model.columns.levels and isinstance(means, pd.DataFrame):
+                # A mean lies between the levels of a column, and often nearest to a rare one.
+                means.update(tables.commonest(own[list(model.columns.levels)], clusters))
         elif _image(model.prepare(next(data.batches(1)).x)) is not None:
             cases = torch.cat([_image(batch.x) for batch in model.batches(data.take(near))]).cpu()
         if isinstance(means, Tensor) and means.ndim == 2:  # A backbone's features show nothing.

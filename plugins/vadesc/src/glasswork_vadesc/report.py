@@ -55,6 +55,10 @@ class SurvivalReport(gw.Explanation):
         if self.empty:
             yield f"No training row is in these clusters: {gw.listing(self.empty)}. Ask for fewer."
         yield from super().sections()
+        yield (
+            "The metrics are of held-out rows that also decided when to stop, so they can be "
+            "optimistic. For figures to publish, evaluate the model on a test set."
+        )
 
     def draw(self, figure: "Figure", *args: Any, **options: Any) -> None:
         """Draw the sizes, the held-out loss and, if it was chosen, the number of clusters."""

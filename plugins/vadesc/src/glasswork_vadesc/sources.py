@@ -16,6 +16,7 @@ from glasswork_vadesc.inputs import Cells, ImageReader, Pictures, Pixels
 
 _MOST_NARROW = 128  # Encoded columns. A wider table is modelled through its principal components.
 _MOST_LEVELS = 1000
+_FEATURES = {"features": gw.Output(kind="embedding")}
 
 
 @attrs.frozen(eq=False)
@@ -222,6 +223,3 @@ def _check_decoder(decoder: nn.Module, features: Tensor, wanted: Tensor) -> None
             f"decoder gives rows of shape {tuple(shape)}, but the encoder takes "
             f"{tuple(wanted.shape[1:])}."
         )
-
-
-_FEATURES = {"features": gw.Output(kind="embedding")}

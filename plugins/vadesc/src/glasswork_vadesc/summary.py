@@ -75,9 +75,8 @@ class Summary(nn.Module):
         self.offset = self.offset + (before - self(features))[:, 0].mean()
 
     def _leading(self, components: Tensor) -> Tensor:
-        return components[:, : len(self.pairs)].clamp(
-            -4, 4
-        )  # Squares would run away with outliers.
+        """Give the components that are paired, clamped so that no outlier's square runs away."""
+        return components[:, : len(self.pairs)].clamp(-4, 4)
 
     def forward(self, features: Tensor) -> Tensor:
         """Give the score and the components."""

@@ -68,6 +68,12 @@ def covariates(given: Any, data: gw.Data) -> pd.DataFrame | None:
     return columns.decode(columns.encode(frame))
 
 
+def commonest(frame: pd.DataFrame, clusters: Members) -> pd.DataFrame:
+    """Give each column's commonest value in each cluster that has any."""
+    modes = {cluster: part.mode().iloc[:1] for cluster, part in frame.groupby(clusters)}
+    return pd.concat(modes).droplevel(1)
+
+
 def _variables(frame: pd.DataFrame) -> Iterator[tuple[str, bool, Floats]]:
     """Yield each variable's name, whether it is a flag, and its values. A level is a flag."""
     for name, column in frame.items():
@@ -101,6 +107,7 @@ def differences(
         effect = statistic / max(sum(map(len, present)) - 1, 1)
         rows.append((name, "%" if flag else "median", *typical, effect, p_value))
     table = pd.DataFrame(rows, columns=["variable", "measure", *names(count), "effect", "p"])
+    table = table.drop_duplicates()  # A covariate may be one of the model's columns.
     p_values = table["p"].to_numpy(float)
     tested, adjusted = ~np.isnan(p_values), p_values.copy()
     adjusted[tested] = stats.false_discovery_control(p_values[tested])

@@ -160,9 +160,8 @@ class Trainer:
         noise = self._noise(network, len(self.held))
 
         def loss(rows: Tensor) -> Tensor:
-            return -network.bound(self.train[rows], self._noise(network, len(rows)), timed=False)[
-                0
-            ].mean()
+            drawn = self._noise(network, len(rows))
+            return -network.bound(self.train[rows], drawn, timed=False)[0].mean()
 
         return loss, lambda: -network.bound(self.held, noise, timed=False)[0].mean()
 
