@@ -7,6 +7,7 @@ PARTS = {
     "synthetic": synthetic.main,
     "appendicitis": real.appendicitis,
     "digits": real.digits,
+    "ceiling": real.ceiling,
     "plain": speed.plain,
     "semi-supervised": speed.semi_supervised,
     "stream": speed.stream,

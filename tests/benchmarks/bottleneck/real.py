@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import ndimage
-from sklearn.linear_model import LogisticRegressionCV
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
+from sklearn.metrics import roc_auc_score
 from torch.nn import functional as F
 
 import glasswork as gw
@@ -110,9 +112,13 @@ def digit_data():
     return gw.Data(images, y=stored["y"], concepts=strokes(stored["X"]))
 
 
+def _resnet():
+    return {"backbone": gw.wrap(pretrained.resnet18(), preprocess=enlarge), "layer": "layer3"}
+
+
 def digits():
     data, runs, counts = digit_data(), defaultdict(list), (0, 3, 6, 9, 12)
-    resnet = {"backbone": gw.wrap(pretrained.resnet18(), preprocess=enlarge), "layer": "layer3"}
+    resnet = _resnet()
     models = {
         "Frozen ResNet-18": resnet,
         "The same with `side=8`": {**resnet, "side": 8},
@@ -126,3 +132,26 @@ def digits():
             runs[name].append({"seconds": clock() - started, **evaluate(model, test, counts)})
     keys = "auroc", "brier", "concepts", "leakage", "seconds"
     _show(runs, keys, ["AUROC", "Brier", "Concept AUROC", "Leakage", "Fit, s"], counts)
+
+
+def ceiling():
+    """Show how much the true concepts tell of the digit, and what the predicted ones add."""
+    data, runs, counts = digit_data(), defaultdict(list), (0, 3, 6, 9, 12)
+    resnet, others = _resnet(), defaultdict(list)
+    for seed in SEEDS:
+        train, test = data.hold_out(0.2, seed=seed, stratify=data.y)
+        model = gw.fit("concept_bottleneck", train, seed=seed, training="independent", **resnet)
+        runs['`training="independent"`'].append(evaluate(model, test, counts))
+        coding = model.concepts
+        true = [coding.spread(coding.encode(part.concepts)) for part in (train, test)]
+        soft = [model.output("concepts").predict(part.x) for part in (train, test)]
+        measured = torch.tensor([coding.kinds[k] == "continuous" for k in coding.owners])
+        hard = [values.where(measured, values.round()) for values in soft]
+        for name, (seen, new) in {"True": true, "Predicted": soft, "Rounded": hard}.items():
+            forest = RandomForestClassifier(min_samples_leaf=10, random_state=seed)
+            for learner in forest, LogisticRegression(max_iter=1000):
+                found = learner.fit(seen, train.y).predict_proba(new)
+                score = roc_auc_score(test.y, found, multi_class="ovr")
+                others[name, type(learner).__name__].append(score)
+    _show(runs, ("auroc", "brier", "concepts"), ["AUROC", "Brier", "Concept AUROC"], counts)
+    table(["Concepts", "Learner", "AUROC"], [[*key, summary(own)] for key, own in others.items()])

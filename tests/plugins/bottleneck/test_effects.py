@@ -43,3 +43,10 @@ def test_other_targets_are_drawn_with_users_text_as_text(target):
 def test_a_model_without_concepts_is_refused():
     with pytest.raises(gw.ModelError, match="needs a model with concepts"):
         gw.explain("concept_effects", nn.Linear(2, 1), torch.zeros(1, 2))
+
+
+def test_a_summary_of_many_rows_keeps_the_concepts_apart(tmp_path):
+    table = gw.explain_into(tmp_path / "shards", "concept_effects", fitted(), X).summary().table
+    effects = gw.explain("concept_effects", fitted(), X).effects
+    wanted = dict(zip(("fluid", "wall", "size"), effects.abs().mean(0).tolist(), strict=True))
+    assert table["mean_abs"].to_dict() == pytest.approx(wanted, abs=1e-5)

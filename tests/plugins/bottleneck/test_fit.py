@@ -44,6 +44,17 @@ def test_concepts_come_back_as_probabilities_and_in_their_units():
     assert metrics.r2_score(TEST.concepts["size"], values[:, 4]) > 0.7
 
 
+def test_the_report_says_how_far_to_trust_it():
+    def text(model):
+        return " ".join(part for part in model.report.sections() if isinstance(part, str))
+
+    x = np.random.default_rng(0).normal(size=(600, 2))
+    coarse = fit(gw.Data(x, y=x[:, 0] > 0.7, concepts=x > 0))  # The sign does not settle y.
+    assert "can be optimistic" in text(fitted())
+    assert "lower with the true concepts" in text(coarse)
+    assert "lower with the true concepts" not in text(fitted())
+
+
 def test_the_target_sees_the_inputs_only_through_the_concepts():
     output = fitted().intervene(TEST.x, {"fluid": "yes", "wall": "thin", "size": 5})
     assert output.std() < 1e-5

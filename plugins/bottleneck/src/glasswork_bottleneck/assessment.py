@@ -34,7 +34,7 @@ def assess(
 
     truth, predicted = concepts.values[held], predict(values[held])
     corrected = predict(torch.where(truth.isnan(), values[held], truth))
-    varying = {coding.owners[column] for column in concepts.varies.nonzero().flatten().tolist()}
+    varying = set(concepts.owners[concepts.varies].tolist())
     constant = [name for k, name in enumerate(coding.names) if k not in varying]
     notes: dict[str, object] = {"training_rows": len(train), "held_out_rows": len(held)}
     if constant:

@@ -65,6 +65,12 @@ class ConceptExplanation(gw.Explanation):
             }
         )
 
+    def measures(self) -> "pd.DataFrame":
+        """Give the effects, with a column for each concept."""
+        import pandas as pd
+
+        return pd.DataFrame(self.effects.numpy(), columns=list(self.concepts.names))
+
     def draw(self, figure: "Figure", row: int = 0, top: int = 10) -> None:
         """Draw the `top` concepts with the largest effect for the row at position `row`."""
         from glasswork_bottleneck import plot

@@ -19,6 +19,7 @@ class Objective:
 
     Attributes:
         coding: What is predicted.
+        owners: (W,) the concept of each column, on the device.
         values: (N, W) labels of all rows, NaN where missing.
         weights: (N, K), with mean 1 over the labelled training rows, and 0 where missing.
         offset: (W,) what the weights add to the best logits. The loss adds it, so that the
@@ -29,6 +30,7 @@ class Objective:
     """
 
     coding: kit.Concepts
+    owners: Tensor
     values: Tensor
     weights: Tensor
     offset: Tensor
@@ -72,7 +74,8 @@ class Objective:
         odds = (counts[0] + 0.5) / torch.where(binary, counts[1] + 0.5, len(train))
         prior = torch.where(continuous, coding.standardise(mean), odds.log())
         varies = seen.nan_to_num(-torch.inf).amax(0) > seen.nan_to_num(torch.inf).amin(0)
-        return cls(coding, values, weights, (typical[0] - typical[1]) * varies, mean, prior, varies)
+        offset = (typical[0] - typical[1]) * varies
+        return cls(coding, owners, values, weights, offset, mean, prior, varies)
 
     def loss(self, raw: Tensor, rows: Tensor) -> Tensor:
         """Give the weighted loss of these rows: their mean, and the sum over the concepts."""
@@ -94,8 +97,7 @@ class Objective:
         Each concept has a positive slope, and each column a shift. Normal priors hold both near
         "no change" where there are few labels.
         """
-        centre, values = raw.mean(0), self.values[rows]
-        owners = raw.new_tensor(self.coding.owners).long()
+        centre, values, owners = raw.mean(0), self.values[rows], self.owners
         slope = raw.new_zeros(len(self.coding), requires_grad=True)
         shift = raw.new_zeros(self.coding.width, requires_grad=True)
         solver = torch.optim.LBFGS(

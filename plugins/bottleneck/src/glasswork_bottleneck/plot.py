@@ -7,9 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from glasswork_bottleneck.report import BottleneckReport, quality
+
 if TYPE_CHECKING:
     from glasswork_bottleneck.effects import ConceptExplanation
-    from glasswork_bottleneck.report import BottleneckReport
 
 _BLUE, _ORANGE, _GREY = "#2b6cb0", "#dd6b20", "#718096"
 _CLASS_COLOURS = (_BLUE, _ORANGE, "#38a169", "#805ad5")
@@ -19,20 +20,16 @@ def _short(text: str, most: int = 32) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-def _quality(scores: dict[str, float]) -> float:
-    return scores["r2"] if math.isnan(scores["auroc"]) else scores["auroc"]
-
-
-def report(figure: Figure, found: "BottleneckReport", top: int) -> None:
+def report(figure: Figure, found: BottleneckReport, top: int) -> None:
     """Draw each concept's score, and the target's reliability curve."""
-    quality = {name: _quality(scores) for name, scores in found.concept_scores.items()}
-    names = sorted(quality, key=lambda name: -np.nan_to_num(quality[name], nan=-9))[: max(top, 1)]
+    own = {name: quality(scores) for name, scores in found.concept_scores.items()}
+    names = sorted(own, key=lambda name: -np.nan_to_num(own[name], nan=-9))[: max(top, 1)]
     figure.set_size_inches(8, max(3.2, 1.2 + 0.2 * len(names)))
     left, right = figure.subplots(1, 2)
     places = np.arange(len(names))
-    left.plot([quality[name] for name in names], places, "o", color=_BLUE, label="predicted")
+    left.plot([own[name] for name in names], places, "o", color=_BLUE, label="predicted")
     if found.leakage is not None:
-        leaked = [_quality(found.leakage[name]) for name in names]
+        leaked = [quality(found.leakage[name]) for name in names]
         left.plot(leaked, places, "x", color=_ORANGE, label="read from the side representation")
         figure.legend(loc="outside lower left", frameon=False, ncols=2)
     left.axvline(0.5, color=_GREY, linewidth=0.6)
@@ -47,7 +44,7 @@ def report(figure: Figure, found: "BottleneckReport", top: int) -> None:
     ends = (points.min(), points.max()) if regression else (0, 1)
     right.plot(ends, ends, color=_GREY, linewidth=0.6)
     right.plot(*points.T, "o-", color=_BLUE)
-    plain, corrected = _quality(found.target_scores), _quality(found.corrected_scores)
+    plain, corrected = quality(found.target_scores), quality(found.corrected_scores)
     score = "R²" if regression else "AUROC"
     right.set_title(f"Target: {score} {plain:.2f}, or {corrected:.2f} with true concepts")
     right.set(xlabel="predicted", ylabel="observed", box_aspect=1, anchor="N")

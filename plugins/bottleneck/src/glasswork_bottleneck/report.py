@@ -1,6 +1,7 @@
 """What a fit found on its held-out rows."""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import attrs
@@ -15,6 +16,13 @@ if TYPE_CHECKING:
 
 
 Scores = dict[str, float]
+
+_NOTABLE_FALL = 0.01
+
+
+def quality(scores: Scores) -> float:
+    """Give the AUROC, or the R² of a continuous label."""
+    return scores["r2"] if math.isnan(scores["auroc"]) else scores["auroc"]
 
 
 @gw.saveable("bottleneck.report")
@@ -50,6 +58,20 @@ class BottleneckReport(gw.Explanation):
             leaked = [scores[key] for scores in (self.leakage or {}).values()]
             frame[f"leakage_{key}"] = [math.nan, math.nan, *leaked]
         return frame.dropna(axis=1, how="all").rename_axis("label")
+
+    def sections(self) -> "Iterator[str | pd.DataFrame | Callable[[Figure], None]]":
+        """Yield the picture and the scores, and then how far to trust them."""
+        yield from super().sections()
+        yield (
+            "The scores are of held-out rows that also decided when to stop and fitted the "
+            "calibration, so they can be optimistic. For figures to publish, use a test set."
+        )
+        if quality(self.corrected_scores) < quality(self.target_scores) - _NOTABLE_FALL:
+            yield (
+                "The target scores lower with the true concepts than with the predicted ones. So "
+                "the predictions carry information that the concepts lack, and a correction may "
+                "not help. Add concepts that say more about the target."
+            )
 
     def draw(self, figure: "Figure", top: int = 40) -> None:
         """Draw the scores of the `top` best concepts, and the target's calibration."""

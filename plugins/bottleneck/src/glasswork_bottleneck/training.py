@@ -68,7 +68,7 @@ class Training:
 
     def _branch(self, bias: Tensor) -> Branch:
         own, rows = self.settings, self.rows
-        fusions = [(own.fusion or "mean") if s.multiview else None for s in self.rows.sources]
+        fusions = [(own.fusion or "mean") if s.multiview else None for s in rows.sources]
         return Branch(rows.shapes, rows.kinds, fusions, own.hidden, own.dropout, bias).to(
             bias.device
         )
@@ -152,9 +152,7 @@ class Training:
             # The chosen rows each have a rate of their own, from no concept to all of them.
             draws = torch.rand(len(at), len(self.concepts.coding) + 1, device=values.device)
             alone = draws[:, 1:] >= 1 - draws[:, :1] / share
-            if alone.shape != truth.shape:
-                alone = alone[:, list(self.concepts.coding.owners)]
-            truth = truth.masked_fill(alone, torch.nan)
+            truth = truth.masked_fill(alone[:, self.concepts.owners], torch.nan)
         return torch.where(truth.isnan(), values[at], truth)
 
     def _judge(self, network: Network, values: Tensor) -> Callable[[Tensor | None], Tensor]:
