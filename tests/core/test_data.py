@@ -101,3 +101,19 @@ def test_columns_round_trip(rows):
     assert back.astype(object).where(back.notna(), None).to_numpy().tolist() == [
         list(r) for r in rows
     ]
+
+
+def test_levels_are_found_without_case_and_padding_where_that_is_unambiguous():
+    columns = gw.Columns(("sex", "allele"), {"sex": ("female", "male"), "allele": ("AA", "aa")})
+    frame = pd.DataFrame({"sex": ["Male ", None, "female"], "allele": ["aa", "AA", "aa"]})
+    assert columns.encode(frame).nan_to_num(-1).tolist() == [[1, 1], [-1, 0], [0, 1]]
+    with pytest.raises(gw.DataError, match="'Aa' in row 1; the model knows only 'AA', 'aa'"):
+        columns.encode(frame.assign(allele=["aa", "Aa", "aa"]))
+
+
+def test_a_name_for_values_and_a_series_for_a_row_are_explained():
+    frame = pd.DataFrame({"age": [40, 50], "sex": ["f", "m"]})
+    with pytest.raises(gw.DataError, match=r"such as frame\['sex'\]"):
+        gw.Data(frame, protected="sex")
+    with pytest.raises(gw.DataError, match=r"iloc\[\[i\]\]"):
+        gw.wrap(torch.nn.Linear(2, 1)).predict(frame.iloc[0])

@@ -56,8 +56,6 @@ class Columns:
 
     def encode(self, frame: "pd.DataFrame") -> Tensor:
         """Turn a data frame into the (N, columns) matrix. Columns are matched by name."""
-        import pandas as pd
-
         present = list(map(str, frame.columns))
         if present != list(self.names):
             frame = frame.set_axis(present, axis=1)
@@ -66,27 +64,34 @@ class Columns:
                     hint = "It repeats." if name in present else unknown("column", name, present)
                     raise DataError(f"The model needs the column {name!r}, once. {hint}")
             frame = frame[list(self.names)]
-        text = [i for i, dtype in enumerate(frame.dtypes) if dtype.kind not in "biuf"]
-        if text or self.levels:
-            frame = frame.copy(deep=False)
-        for position in {*text, *map(self.names.index, self.levels)}:
-            name, column = self.names[position], frame.iloc[:, position]
-            if name in self.levels:
-                own, distinct = column.factorize()
-                known = pd.Index(self.levels[name], dtype=object).get_indexer(pd.Index(distinct))
-                codes = np.append(known, -1)[own]
-                numbers, wanted = np.where(codes < 0, np.nan, codes), listing(self.levels[name])
-            else:
-                parsed = pd.to_numeric(column.astype(object), errors="coerce")
-                numbers, wanted = parsed.to_numpy(float, na_value=np.nan), "numbers"
-            wrong = column[np.isnan(numbers) & column.notna().to_numpy()]
-            if len(wrong):
-                raise DataError(
-                    f"Column {name!r} holds {wrong.iloc[0]!r} in row {wrong.index[0]}; "
-                    f"the model knows only {wanted} there."
-                )
-            frame.isetitem(position, numbers)
-        return torch.from_numpy(np.array(frame.to_numpy(float, na_value=np.nan), order="C"))
+        if not self.levels and all(dtype.kind in "biuf" for dtype in frame.dtypes):
+            return torch.from_numpy(np.array(frame.to_numpy(float, na_value=np.nan), order="C"))
+        named = zip(self.names, frame.items(), strict=True)
+        cells = np.array([self._numbers(name, column) for name, (_, column) in named])
+        return torch.from_numpy(cells.T.copy())
+
+    def _numbers(self, name: str, column: "pd.Series[Any]") -> Any:
+        import pandas as pd
+
+        if name not in self.levels and column.dtype.kind in "biuf":
+            return column.to_numpy(float, na_value=np.nan)
+        own, distinct = column.array.factorize()
+        if levels := self.levels.get(name):
+            numbers = _positions(list(distinct), levels)
+        else:
+            parsed = pd.to_numeric(pd.Series(distinct, dtype=object), errors="coerce")
+            numbers = parsed.to_numpy(float, na_value=np.nan)
+        if len(wrong := np.flatnonzero(np.isnan(numbers))):
+            known = listing(map(repr, levels)) if levels else "numbers"
+            advice = (
+                "" if levels else " For categories, give gw.wrap the training rows as reference=."
+            )
+            raise DataError(
+                f"Column {name!r} holds {distinct[wrong[0]]!r} in row "
+                f"{column.index[np.argmax(own == wrong[0])]}; the model knows only {known} there."
+                + advice
+            )
+        return np.append(numbers, np.nan)[own]
 
     def decode(self, matrix: Tensor) -> "pd.DataFrame":
         """Turn the (N, columns) matrix back into a data frame."""
@@ -104,3 +109,17 @@ class Columns:
             column = matrix[:, position]
             row[position] = column[~column.isnan()].mode().values
         return row
+
+
+def _positions(cells: list[Any], levels: tuple[Any, ...]) -> Any:
+    """Find each cell among the levels, if need be without its case and padding, or give NaN."""
+
+    def plain(value: Any) -> Any:
+        return value.strip().casefold() if isinstance(value, str) else value
+
+    exact = {level: position for position, level in enumerate(levels)}
+    times = Counter(map(plain, levels))
+    loose = {
+        plain(level): position for level, position in exact.items() if times[plain(level)] == 1
+    }
+    return np.array([exact.get(cell, loose.get(plain(cell), np.nan)) for cell in cells], float)

@@ -84,6 +84,8 @@ class Data:
                     f"{name}= cannot stand beside a loader, which may shuffle. Let the loader "
                     f"yield it, and say so with fields=('x', {name!r})."
                 )
+            if isinstance(value, str):
+                raise DataError(f"{name}= takes values, such as frame[{value!r}], not a name.")
             if (rows := length(value, name)) != self.size:
                 raise DataError(f"x has {self.size} rows, but {name} has {rows or 'none'}.")
             if hasattr(value, "iloc") and hasattr(self.x, "iloc"):

@@ -55,7 +55,8 @@ def raw_items(x: Any) -> list[Any] | None:
     items = list(x)
     raw = [is_raw(item[0] if isinstance(item, tuple | list) and item else item) for item in items]
     if any(raw) and not all(raw):
-        raise DataError(f"Among texts or images, one row is {items[raw.index(False)]!r}.")
+        advice = " For one row of a table, pass frame.iloc[[i]]." * hasattr(x, "iloc")
+        raise DataError(f"Among texts or images, one row is {items[raw.index(False)]!r}.{advice}")
     return items if any(raw) else None
 
 

@@ -158,15 +158,15 @@ def _inputs(
     for role in ("y", "event"):
         if use.model is None and (both := own.intersection(chosen[role])):
             raise gw.SettingsError(f"{gw.listing(both)} cannot be both an input and {role}.")
-    extra = known is not None and use.whole and not roles.x
+    extra = known is not None and (use.whole or use.side == "any") and not roles.x
     free = [name for name in free if name not in own]
-    free = _without_ids(table, chosen, free, ask=extra or not names)
+    free = _without_ids(table, chosen, free, ask=(extra and use.whole) or not names)
     if not (names := names or free):
         raise gw.DataError(f"{table.path} has no column left for the inputs.")
     levels = known.levels if known else _levels(like)
     kind: Any = "number" if known or is_bare(use.model) else "any"
     frame = {n: table.labels(n, levels[n]) if n in levels else table.column(n, kind) for n in names}
-    if extra:  # Such as the dates of a series.
+    if extra:  # Such as the dates of a series, or covariates.
         frame |= {name: table.column(name, "unused") for name in free}
     return pd.DataFrame(frame)
 
