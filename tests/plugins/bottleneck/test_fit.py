@@ -55,6 +55,20 @@ def test_the_report_says_how_far_to_trust_it():
     assert "lower with the true concepts" not in text(fitted())
 
 
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        (np.where(TEST.y, "appendicitis", "no appendicitis"), "'added' is the target itself"),
+        (np.where(TEST.y, 3.0, NAN), "'added' is filled or empty by the target"),
+        ([f"patient {i}" for i in range(1000)], "'added' has 1000 different texts"),
+    ],
+    ids=["target", "gaps", "identifier"],
+)
+def test_the_target_or_an_identifier_among_the_inputs_is_refused(column, message):
+    with pytest.raises(gw.DataError, match=message):
+        fit(TEST.replace(x=TEST.x.assign(added=column)))
+
+
 def test_the_target_sees_the_inputs_only_through_the_concepts():
     output = fitted().intervene(TEST.x, {"fluid": "yes", "wall": "thin", "size": 5})
     assert output.std() < 1e-5

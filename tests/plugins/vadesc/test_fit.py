@@ -155,7 +155,7 @@ def with_time(value):
         (DATA.replace(x=DATA.x.assign(name=[f"p{i}" for i in range(300)])), "identifier"),
         (DATA.replace(x=DATA.x.assign(age=np.inf)), "'age' is infinite"),
         (DATA.replace(x=np.ones((300, 3))), "No feature varies"),
-        (DATA.replace(x=np.full((300, 4, 4), np.nan)), "missing features in rows"),
+        (DATA.replace(x=np.full((300, 4, 4), np.nan)), "features of rows .* not finite"),
         (DATA.replace(x=["a note"] * 300), "backbone="),
         (DATA.replace(x=np.ones(300)), "rows and columns"),
     ],

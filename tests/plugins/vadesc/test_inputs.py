@@ -154,3 +154,11 @@ def test_a_pretrained_resnet_reads_photographs():
     assert accuracy(model, pillow(TEST.x)) > 0.9
     result = gw.explain("prototypes", model, TEST.replace(x=pillow(TEST.x)), cases=2)
     assert result.cases.shape == (4, 3, 32, 32)
+
+
+@pytest.mark.parametrize("levels", [("dead", "living"), ("cancer", None)])
+def test_a_column_that_spells_out_the_event_is_refused(levels):
+    data = clinic(100)[0]
+    leaking = data.replace(x=data.x.assign(fate=np.where(data.event, *levels)))
+    with pytest.raises(gw.DataError, match=r"'fate' .* the event itself"):
+        gw.fit("vadesc", leaking)

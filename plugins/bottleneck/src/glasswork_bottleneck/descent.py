@@ -31,31 +31,6 @@ def mixed_precision(module: nn.Module) -> Callable[[Any], Tensor]:
     return run
 
 
-class _Averaged(nn.Module):
-    """Holds modules and the average of their weights. As buffers, the best averages are kept."""
-
-    def __init__(self, modules: Iterable[nn.Module], steps: int) -> None:
-        super().__init__()
-        self.parts = nn.ModuleList(modules)
-        self.weights = [p.data for p in self.parts.parameters() if p.requires_grad]
-        self.averages = [weight.clone() for weight in self.weights]
-        for number, average in enumerate(self.averages):
-            self.register_buffer(f"average{number}", average)
-        self.steps, self.taken = steps, 0
-
-    def update(self) -> None:
-        self.taken += 1
-        share = max(1 / self.steps, min(3 / self.taken, 1))
-        for average, weight in zip(self.averages, self.weights, strict=True):
-            average.lerp_(weight, share)
-
-    def swap(self) -> None:
-        for average, weight in zip(self.averages, self.weights, strict=True):
-            kept = weight.clone()
-            weight.copy_(average)
-            average.copy_(kept)
-
-
 def descend(
     groups: list[tuple[nn.Module, float, float]],
     loss: Callable[[B], Tensor],
@@ -79,7 +54,6 @@ def descend(
             plateau, and get a second try with more patience.
         **options: For `kit.train`.
     """
-    averaged = _Averaged((module for module, _, _ in groups), steps)
     parameters = [
         {"params": chosen, "lr": rate, "weight_decay": decay * matrices}
         for module, rate, decay in groups
@@ -95,24 +69,21 @@ def descend(
 
     def held_out() -> float:
         nonlocal best
-        averaged.swap()
         losses.append(float(validate()))
-        averaged.swap()
         if not losses[-1] > best - _LEAST_GAIN * losses[0]:
             best = losses[-1]
         return best
 
     history = kit.train(
-        averaged,
+        nn.ModuleList(module for module, _, _ in groups),
         loss,
         batches,
         validate=held_out,
         optimizer=torch.optim.AdamW(parameters, fused=True),
-        after_step=averaged.update,
+        average=lambda step: max(1 / steps, min(3 / step, 1)),
         patience=patience,
         **options,
     )
-    averaged.swap()
     if cold and best > losses[0] * (1 - _PLATEAU) and len(losses) <= options["epochs"]:
         return descend(groups, loss, batches, validate, steps, 5 * patience, False, **options)
     return attrs.evolve(history, validation=tuple(losses[1:]))

@@ -46,10 +46,11 @@ def fit(settings: "ConceptBottleneck", data: gw.Data, device: torch.device) -> B
 
     rows = Rows(front, sources, parts, train, held)
     for position, (source, cut) in enumerate(zip(sources, features, strict=True)):
-        rows.add(
-            source, _kept(readings, position), cut, settings.specialise and settings.hidden > 0
-        )
-    del readings
+        kept = _kept(readings, position)
+        if kept is not None and source.columns is not None and not source.multiview and cut is None:
+            kit.check_table(kept.values, source.columns, {"target": y[:, 0]})
+        rows.add(source, kept, cut, settings.specialise and settings.hidden > 0)
+    del readings, kept
     target = Objective.of(kit.Concepts((label,)), y, train, settings.balance)
     by_row = torch.where(y.isnan(), 1, target.weights)
     training = Training(

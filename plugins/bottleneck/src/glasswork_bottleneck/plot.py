@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from glasswork import kit
 from glasswork_bottleneck.report import BottleneckReport, quality
 
 if TYPE_CHECKING:
@@ -14,10 +15,6 @@ if TYPE_CHECKING:
 
 _BLUE, _ORANGE, _GREY = "#2b6cb0", "#dd6b20", "#718096"
 _CLASS_COLOURS = (_BLUE, _ORANGE, "#38a169", "#805ad5")
-
-
-def _short(text: str, most: int = 32) -> str:
-    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def report(figure: Figure, found: BottleneckReport, top: int) -> None:
@@ -33,7 +30,7 @@ def report(figure: Figure, found: BottleneckReport, top: int) -> None:
         left.plot(leaked, places, "x", color=_ORANGE, label="read from the side representation")
         figure.legend(loc="outside lower left", frameon=False, ncols=2)
     left.axvline(0.5, color=_GREY, linewidth=0.6)
-    left.set_yticks(places, [_short(name) for name in names])
+    left.set_yticks(places, [kit.shorten(name) for name in names])
     left.grid(axis="y", linewidth=0.3)
     continuous = any(not math.isnan(scores["rmse"]) for scores in found.concept_scores.values())
     left.set_xlabel("held-out AUROC" + ", or R² if continuous" * continuous)
@@ -67,7 +64,7 @@ def effects(figure: Figure, found: "ConceptExplanation", row: int, top: int) -> 
         if place == 0:
             axes.set_title("This row against the training rows")
             handles = axes.get_legend_handles_labels()[0]
-            labels = [_short(name) for name in classes] + ["this row"]
+            labels = [kit.shorten(name) for name in classes] + ["this row"]
             figure.legend(handles, labels, loc="outside lower left", frameon=False, ncols=5)
     colours = [_ORANGE if value > 0 else _BLUE for value in effect[chosen]]
     drawn = bars.barh(np.arange(len(chosen)), effect[chosen], 0.5, color=colours)
@@ -76,7 +73,7 @@ def effects(figure: Figure, found: "ConceptExplanation", row: int, top: int) -> 
     bars.spines["left"].set_visible(False)
     bars.margins(x=0.25)
     bars.use_sticky_edges = False
-    name = _short(found.explained[row])
+    name = kit.shorten(found.explained[row])
     what = name if name == "prediction" else f"P({name})"
     bars.set(
         yticks=[], ylim=(len(chosen) - 0.5, -0.5), xlabel="against the concept's training mean"
@@ -105,7 +102,6 @@ def _histogram(
     axes.axvline(value, color="black", linewidth=1.5, label="row")
     axes.spines["left"].set_visible(False)
     axes.set_yticks([])
-    label = (
-        f"{_short(found.concepts.columns[column])}\n{value:.2{'f' if abs(value) < 1e4 else 'g'}}"
-    )
+    name = kit.shorten(found.concepts.columns[column])
+    label = f"{name}\n{value:.2{'f' if abs(value) < 1e4 else 'g'}}"
     axes.set_ylabel(label, rotation=0, ha="right", va="center")

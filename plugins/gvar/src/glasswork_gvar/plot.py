@@ -11,19 +11,17 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
 import glasswork as gw
+from glasswork import kit
 from glasswork_gvar.results import Coefficients, GrangerGraph, SearchReport
 
 _RAISES, _LOWERS, _MIXED, _GREY = "#d55e00", "#0072b2", "#7b5aa6", "#999999"
 _ONE_SIGN = 0.8
+_LONGEST_NAME = 24
 _MOST_ARROWS, _MOST_LABELS, _MOST_TRACES = 400, 60, 12
 
 
 def _colour(sign: int, consistency: float) -> str:
     return _MIXED if consistency < _ONE_SIGN else _RAISES if sign > 0 else _LOWERS
-
-
-def _short(name: str) -> str:
-    return name if len(name) <= 24 else f"{name[:23]}…"
 
 
 def graph(figure: Figure, result: GrangerGraph) -> None:
@@ -59,7 +57,7 @@ def graph(figure: Figure, result: GrangerGraph) -> None:
         axes.text(
             1.1 * x,
             1.1 * y,
-            _short(name),
+            kit.shorten(name, _LONGEST_NAME),
             ha=("left" if x >= 0 else "right") if beside else "center",
             va="center",
             rotation=turn,
@@ -96,7 +94,7 @@ def strength(figure: Figure, result: GrangerGraph) -> None:
             dark = result.strength[causes, effects] > 0.55 * top
             axes.scatter(effects, causes, 20, np.where(dark, "white", "black"), marker=marker)
     ticks = range(0, count, -(-count // _MOST_LABELS))
-    labels = [_short(result.names[tick]) for tick in ticks]
+    labels = [kit.shorten(result.names[tick], _LONGEST_NAME) for tick in ticks]
     axes.set_xticks(ticks, labels, rotation=90)
     axes.set_yticks(ticks, labels)
     axes.set(xlabel="effect", ylabel="cause", title="Strength, with the sign of each edge")
@@ -148,7 +146,8 @@ def traces(figure: Figure, result: Coefficients, edges: Sequence[tuple[str, str]
         row, column = result.causes.index(cause), result.effects.index(effect)
         lag = int(sizes[:, row, column].argmax())
         lines += axes.plot(times, result.values[:, lag, row, column], linewidth=0.9)
-        labels.append(f"{_short(cause)} → {_short(effect)}, lag {lag + 1}")
+        ends = " → ".join(kit.shorten(name, _LONGEST_NAME) for name in (cause, effect))
+        labels.append(f"{ends}, lag {lag + 1}")
     axes.axhline(0, color=_GREY, linewidth=0.6)
     along = "steps, one run after another" if several else "time"
     axes.set(xlabel=along, ylabel="coefficient", title="Generalised coefficients")

@@ -9,6 +9,8 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from glasswork import kit
+
 if TYPE_CHECKING:
     from glasswork_vadesc.prototypes import Subgroups
     from glasswork_vadesc.report import SurvivalReport
@@ -81,7 +83,7 @@ def _differences(axes: Axes, table: Any, count: int) -> None:
     axes.set_xticks(
         range(count), table.columns[1 : 1 + count] if count < 10 else map(str, range(count))
     )
-    axes.set_yticks(range(len(table)), [name[:40] for name in table.index])
+    axes.set_yticks(range(len(table)), [kit.shorten(name, 40) for name in table.index])
     tests = axes.secondary_yaxis("right")
     tests.set_yticks(range(len(table)), [f"p {_p(value)}" for value in table["adjusted p"]])
     axes.set_title("What differs most: medians and shares, with adjusted Kruskal-Wallis tests")

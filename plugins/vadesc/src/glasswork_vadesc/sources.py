@@ -67,9 +67,7 @@ class Cohort:
         parts, view = [], source.model.isolated()
         for batch in view.batches(data):
             features = view.predict(batch.x).float()
-            if (wrong := ~features.isfinite().all(1).cpu().numpy()).any():
-                rows = gw.listing(np.asarray(batch.get("ids"))[wrong])
-                raise gw.DataError(f"x gives infinite or missing features in rows {rows}.")
+            kit.require_finite(features, batch, "The features of rows")
             known = features[:, :0] > 0
             if source.cells is not None:
                 known = ~batch.x[:, source.cells.owners].isnan()
@@ -102,9 +100,7 @@ def plain(data: gw.Data, train: gw.Data, device: torch.device) -> Source:
         raise gw.DataError("x must be a table or images. For anything else, pass backbone=.")
     if len(shape := np.shape(first)) > 2:
         return _images(shape[1:], None, device)
-    return _table(
-        data, train, kit.TableEncoder.columns_of(first if data.streamed else data.x), device
-    )
+    return _table(train, kit.TableEncoder.columns_of(first if data.streamed else data.x), device)
 
 
 def _images(shape: tuple[int, ...], reader: ImageReader | None, device: torch.device) -> Source:
@@ -112,13 +108,7 @@ def _images(shape: tuple[int, ...], reader: ImageReader | None, device: torch.de
     return Source(gw.Model(pixels, outputs=_FEATURES, reader=reader), Pictures(pixels))
 
 
-def _table(data: gw.Data, train: gw.Data, columns: gw.Columns, device: torch.device) -> Source:
-    for name, levels in columns.levels.items():
-        if len(levels) > min(_MOST_LEVELS, max(len(data) // 2, 20)):
-            raise gw.DataError(
-                f"Column {name!r} has {len(levels)} different texts, such as {levels[0]!r}. Drop "
-                "it if it is an identifier, or else convert it to numbers or merge its rare levels."
-            )
+def _table(train: gw.Data, columns: gw.Columns, device: torch.device) -> Source:
     reading = gw.Model(nn.Identity(), columns=columns)
     matrix = torch.cat([reading.prepare(b.x).cpu() for b in train.batches(4096)])
     matrix = matrix if matrix.is_floating_point() else matrix.float()
@@ -127,12 +117,8 @@ def _table(data: gw.Data, train: gw.Data, columns: gw.Columns, device: torch.dev
         raise gw.DataError(
             f"Column {columns.names[column]!r} is infinite in row {train.get('ids')[row]}."
         )
-    for name, values in zip(("time", "event"), outcomes.of(train), strict=True):
-        same = (matrix == matrix.new_tensor(values)[:, None]).all(0).nonzero()
-        if len(same) and np.ptp(values.astype(float)) and len(values) >= 30:
-            raise gw.DataError(
-                f"Column {columns.names[int(same[0])]!r} is the {name} itself. Drop it from x."
-            )
+    time, event = (matrix.new_tensor(values) for values in outcomes.of(train))
+    kit.check_table(matrix, columns, {"time": time, "event": event}, _MOST_LEVELS)
     table = kit.TableEncoder.fit(matrix, columns)
     cells = Cells(table, matrix).to(device)
     model = gw.Model(

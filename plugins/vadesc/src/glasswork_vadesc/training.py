@@ -26,29 +26,6 @@ def standard_error(values: Tensor) -> Tensor:
     return values.std(correction=0) / math.sqrt(len(values))
 
 
-class _Average:
-    """A moving average of parameters, which has less of the noise of single steps.
-
-    Training goes on from the raw values, but the average is what is validated and kept.
-    """
-
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self.live = [parameter.detach() for parameter in parameters]
-        self.raw, self.mean = ([t.clone() for t in self.live] for _ in range(2))
-        self.steps = 0
-
-    def update(self) -> None:
-        self.steps += 1
-        torch._foreach_lerp_(self.mean, self.live, 4 / (self.steps + 3))
-
-    def show(self) -> None:
-        torch._foreach_copy_(self.raw, self.live)
-        torch._foreach_copy_(self.live, self.mean)
-
-    def hide(self) -> None:
-        torch._foreach_copy_(self.live, self.raw)
-
-
 @attrs.frozen(eq=False)
 class Trainer:
     """The rows and settings that all stages share. `reference` is the Cox score's own model."""
@@ -88,26 +65,16 @@ class Trainer:
         others = [p for p in module.parameters() if p.requires_grad and p not in chosen]
         size = batch_size or self.batch_size
         shuffled = kit.minibatches(len(self.train), size, self.train.event.device)
-        average = _Average([p for group in rates for p in group["params"]])
-
-        def batches() -> list[Tensor]:
-            average.hide()
-            return list(shuffled())[: math.ceil(_EPOCH_ROWS / size)]
-
-        def validate_average() -> Tensor:
-            average.show()
-            return validate()
-
         for parameter in others:
             parameter.requires_grad_(False)
         history = kit.train(
             module,
             loss,
-            batches,
+            lambda: list(shuffled())[: math.ceil(_EPOCH_ROWS / size)],
             epochs=epochs,
             seed=int(torch.randint(2**31, (), device="cpu")),
-            validate=validate_average,
-            after_step=average.update,
+            validate=validate,
+            average=lambda step: 4 / (step + 3),
             patience=patience,
             optimizer=torch.optim.Adam([group for group in rates if group["params"]], fused=True),
             schedule=(lambda epoch: (1 + math.cos(math.pi * epoch / epochs)) / 2)
