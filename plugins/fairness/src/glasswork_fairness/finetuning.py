@@ -24,6 +24,9 @@ from glasswork_fairness.weights import Weights
 
 _STEPS, _CHECK = 160, 8
 _MOVE = 0.15  # The most by which a step should change the calibrated log-odds.
+# A confident model answers small steps by growing surer, which calibration undoes. Once the
+# calibration's slope is down to this share, and until the gap is tolerable, the rate may grow.
+_SHARPENED, _GROWTH = 0.6, 1.5
 _PUBLISHED_STEPS, _PUBLISHED_CHECK, _PUBLISHED_ROWS, _PUBLISHED_RATE = 7200, 12, 256, 1e-5
 
 
@@ -109,7 +112,9 @@ class BiasFinetuning(Debiaser):
                 direction = weights.direction()
                 if self.learning_rate is None and step % _CHECK == 1:
                     effect = functools.partial(_moved, passes, batch, scores, reading)
-                    rate = min(weights.rate_for(direction, effect, rate), rate or math.inf)
+                    stalled = not tolerable and reading.slope < search.start.slope * _SHARPENED
+                    most = rate * (_GROWTH if stalled else 1) or math.inf
+                    rate = min(weights.rate_for(direction, effect, rate), most)
                 weights.step(direction, rate * min(1, 2 * (1 - (step - 1) / steps)))
                 advance(1)
                 if np.isfinite(scores).all():
