@@ -15,6 +15,7 @@ import pytest
 import glasswork as gw
 from glasswork import testing
 
+ROOT = Path(__file__).parents[1]
 CHECKS = {
     "explain": testing.check_explainer,
     "edit": testing.check_editor,
@@ -29,6 +30,13 @@ def case_of(method):
     return cases.get(f"{method.verb}:{method.name}", cases.get(method.name, dict))()
 
 
+def inputs_of(method):
+    """Give a case's model, data, input for the model that it makes, and settings."""
+    case = dict(zip(("model", "data"), testing.example(), strict=True)) | case_of(method)
+    model, data = case.pop("model"), case.pop("data")
+    return model, data, case.pop("x", data), case
+
+
 def test_every_plugin_loads():
     assert gw.methods().broken == {}
 
@@ -36,6 +44,10 @@ def test_every_plugin_loads():
 @pytest.mark.parametrize("method", gw.methods(), ids=lambda m: f"{m.plugin}-{m.verb}-{m.name}")
 def test_method_conforms(method):
     CHECKS[method.verb](method.cls, **case_of(method))
+
+
+def test_every_method_keeps_to_a_second_device():
+    subprocess.run([sys.executable, "-m", "tests.second_device"], cwd=ROOT, check=True)
 
 
 REOPEN = """
@@ -67,17 +79,13 @@ def shown(value, x):
 def test_every_result_and_model_opens_whole_in_a_new_process(tmp_path):
     expected = {}
     for method in gw.methods():
-        case = dict(zip(("model", "data"), testing.example(), strict=True)) | case_of(method)
-        model, data = case.pop("model"), case.pop("data")
-        x = case.pop("x", data)
+        model, data, x, settings = inputs_of(method)
         given = [data] if method.verb == "fit" else [model, data]
-        value = getattr(gw, method.verb)(method.cls, *given, **case)
+        value = getattr(gw, method.verb)(method.cls, *given, **settings)
         gw.save(value, file := tmp_path / f"{method.verb}-{method.name}.glass")
         file.with_suffix(".given").write_bytes(pickle.dumps((model, x)))
         expected[file] = shown(value, x)
-    subprocess.run(
-        [sys.executable, "-c", REOPEN, tmp_path], cwd=Path(__file__).parents[1], check=True
-    )
+    subprocess.run([sys.executable, "-c", REOPEN, tmp_path], cwd=ROOT, check=True)
     for file, value in expected.items():
         found = pickle.loads(file.with_suffix(".shown").read_bytes())
         testing.assert_same(value, found, 1e-5, file.stem)
