@@ -28,6 +28,11 @@ WATCH = """() => {
     if (started !== null) requestAnimationFrame(() => channel.port2.postMessage(0));
   }).observe(document.getElementById("prediction"), { childList: true });
 }"""
+PLACE = """(label) => {
+  label.scrollIntoView({ block: "nearest" });
+  const { x, y } = label.getBoundingClientRect();
+  return [x + 10, y + 10];
+}"""
 
 
 def photographs(count):
@@ -77,11 +82,18 @@ def enter(tab, case):
 def change(tab, number):
     """Click the other answer of one of four concepts. Give the milliseconds until it is painted."""
     tab.evaluate("times = []")
-    tab.locator(".choice").nth(number % 4).locator("label").nth(number // 4 % 2).click()
+    label = tab.locator(".choice").nth(number % 4).locator("label").nth(number // 4 % 2)
+    tab.mouse.click(*label.evaluate(PLACE))
     while True:  # The pause is long enough for a ranking to start, which the next click meets.
         tab.wait_for_timeout(PAUSE_MS)
         if times := tab.evaluate("times"):
             return times[0]
+
+
+def spent(browser):
+    """Give the processor seconds of all of the browser's processes."""
+    found = browser.new_browser_cdp_session().send("SystemInfo.getProcessInfo")
+    return sum(process["cpuTime"] for process in found["processInfo"])
 
 
 def until(tab, selector, action):
@@ -99,7 +111,9 @@ def measure(browser, model, case):
         with tab.expect_response("**/api/cases") as response:
             reading = until(tab, ".headline", lambda: enter(tab, case))
         tab.evaluate(WATCH)
+        before = spent(browser)
         times = [change(tab, number) for number in range(CHANGES)]
+        drawing = (spent(browser) - before) / CHANGES
         tab.locator("#next[aria-busy=false]").wait_for()
         sources, beside = tab.get_by_text("Source", exact=True), []
         source = until(tab, ".source figure", sources.first.click)
@@ -112,7 +126,9 @@ def measure(browser, model, case):
         method = tab.locator(".source figcaption small").first.text_content()
     whole = timed(lambda: model.intervene([case], {model.concepts.names[0]: 0}))[0]
     painted = statistics.median(times), float(np.quantile(times, 0.9)), max(times), max(beside)
-    milliseconds = (f"{value:.0f}" for value in (*painted, 1000 * request, 1000 * whole))
+    milliseconds = (
+        f"{value:.0f}" for value in (*painted, *(1000 * s for s in (request, drawing, whole)))
+    )
     return *milliseconds, f"{reading:.2f}", f"{source:.2f} ({method})"
 
 
@@ -123,7 +139,13 @@ def main():
     print(f"The demo starts in {time.process_time() - started:.2f} s after the imports.\n")
     header = ["Model", "Change to paint, ms: median", "90th percentile", "Most"]
     header += ["Most while a source is traced"]
-    header += ["The server's part", "`intervene`, ms", "Reading a case, s", "A source, s"]
+    header += [
+        "Processor ms: server",
+        "Browser",
+        "`intervene`, ms",
+        "Reading a case, s",
+        "A source, s",
+    ]
     with chromium() as browser:
         table(header, [(name, *measure(browser, *rest)) for name, *rest in subjects()])
     print(f"Load average: {os.getloadavg()[0]:.1f}")
