@@ -39,7 +39,7 @@ class IntervenabilityFinetuning(Finetuning):
 
     def editing(self, tap: Tap, rows: Examples) -> Steering:
         """Set the given concepts exactly (Eq. 6.1), unless the settings call for Eq. 6.2."""
-        if self.distance or self.strength or not tap.probe.linear:
+        if self.whole or self.distance or self.strength or not tap.probe.linear:
             return self.steering(tap.probe, tuned=True)
         return Pinned.of(tap.concepts, tap.probe, rows)
 

@@ -112,7 +112,8 @@ class Solver:
         for rows, columns in self._groups(wanted.isnan()):
             wishes = self._wishes(wanted[rows].gather(1, columns), columns)
             start = gauss_newton.Start(units[rows], columns, wishes)
-            shift[rows], converged[rows] = self._edit(features[rows], start)
+            found, converged[rows] = self._edit(features.index_select(0, rows), start)
+            shift.index_copy_(0, rows, found)
         return Edit(shift, converged)
 
     def _groups(self, missing: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
