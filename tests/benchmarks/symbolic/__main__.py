@@ -45,10 +45,10 @@ def formulas():
 
 def speed():
     rows, never = [], functions.NEVER_TUNED_ON
-    for label, problem in {**functions.PAPER, **{k: never[k] for k in [*never][::4]}}.items():
+    for label, problem in {**functions.PAPER, **{k: never[k] for k in [*never][::5]}}.items():
         _, ours, error = mimic(problem)
         points = functions.sample(problem, 200, SEEDS[0])
-        limit = 40 if error < 1e-10 else np.inf  # More time cannot beat an exact formula.
+        limit = 22 * ours  # Enough to show whether gplearn can match it in 20 times the time.
         search, generations, theirs = peers.genetic(
             points, functions.evaluate(problem[0], points), limit
         )

@@ -47,6 +47,7 @@ TUNED_ON = {
     "two inputs": (tanh(1.5 * x) + exp(-(y**2)) - 0.4 * z * w, -2, 2, 5),
     "diffusion kernel": (exp(-(x**2) / (4 * y)) / sqrt(y), 0.3, 3, 2),
     "interference": (x + y + 2 * sqrt(x * y) * cos(z), 1, 4, 3),
+    "liver score": (3.8 * log(x) + 11.2 * log(y) + 9.6 * log(z) + 6.4, 1, 5, 4),
 }
 NEVER_TUNED_ON = {
     "Weibull survival": (exp(-((x / 2.5) ** 1.7)), 0.05, 6, 1),
@@ -56,7 +57,6 @@ NEVER_TUNED_ON = {
     "van der Waals": (y / (x - 0.3) - 1.4 / x**2, 0.8, 4, 2),
     "charging": (y * (1 - exp(-x / z)), 0.5, 3, 3),
     "dose response": (1 + 4 * y / (1 + exp(-2 * (x - 1))), -2, 3, 2),
-    "liver score": (3.8 * log(x) + 11.2 * log(y) + 9.6 * log(z) + 6.4, 1, 5, 4),
     "projectile": (x**2 * sin(2 * y) / z, 0.3, 2, 3),
     "resonance": (1 / sqrt((1 - x**2) ** 2 + 0.3 * x**2 * y**2), 0.4, 2, 2),
 }

@@ -48,6 +48,8 @@ def test_the_paper_s_functions(name):
     "truth",
     [
         x0 * x1 / x2**2,
+        4 * sympy.log(x0) + 11 * sympy.log(x1) + 9 * sympy.log(x2) + 6,
+        4 * sympy.exp(-6 * x0) + sympy.exp(-x0),
         (x0 + x1) / (1 + x0 * x1),
         sympy.sqrt(x0**2 + x2**2),
         x1 * sympy.exp(-2 / x0),

@@ -164,7 +164,7 @@ def _times(stamps: Array, notes: dict[str, Any]) -> Array:
     column: Any = pd.Series(stamps).infer_objects()
     if column.dtype.kind not in "mM":
         try:
-            return pd.to_numeric(column).to_numpy(float, na_value=np.nan)
+            return np.asarray(pd.to_numeric(column).to_numpy(float, na_value=np.nan))
         except (TypeError, ValueError):
             try:
                 column = pd.to_datetime(column, format="ISO8601")

@@ -188,6 +188,7 @@ class Fit:
         shift = np.array(list(pins.values())) - self.values[at]
         pull = np.linalg.solve(self.covariance[np.ix_(at, at)], shift)
         moved = self.values + self.covariance[:, at] @ pull
+        moved = np.where(np.isfinite(moved), moved, self.values)
         values = [float(pins[i]) if i in pins else Free(v) for i, v in enumerate(moved)]
         return with_constants(self.terms, values), self.error + float(shift @ pull)
 

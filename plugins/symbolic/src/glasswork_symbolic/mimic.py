@@ -213,7 +213,7 @@ def _search(
     )
     with gw.progress(settings.name, None) as advance:
         search = Search(problem, grammar, rng, advance)
-        search.start_from_sums()
+        search.start_from_sums(grammar.powers(x))
         if not settings.ridges:
             search.start(
                 seeds.linked(grammar.monomials(x) + grammar.powers(x), x, y, grammar.shapes)

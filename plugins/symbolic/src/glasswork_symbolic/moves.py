@@ -29,7 +29,8 @@ Proposal = tuple[Sum, float]
 
 _TERMS_A_STEP, _MOST_CACHED = 3, 40_000_000
 _MOST_CELLS_ADDED = 8_000_000
-_MOST_PAIRED, _MOST_PAIRED_IN_FAMILY, _PAIRS, _LIGHT_EVIDENCE = 600, 20, 25, (4, 15)
+_MOST_PAIRED, _MOST_PAIRED_IN_FAMILY = 600, 20
+_PAIRS, _LIGHT_EVIDENCE = 25, (4, 15)
 
 
 def _replaced(items: tuple[Factor, ...], position: int, *new: Factor) -> Product:
@@ -51,13 +52,13 @@ def simpler(fit: Fit) -> Iterator[Proposal]:
         yield fit.pinned({i: pins[i] for i in cheap[:count]})
 
 
-def _freed(factors: Product, x: Array) -> Iterator[Product]:
-    """Yield a product with one of its powers set free, or every power of one variable."""
+def _freed(factors: Product) -> Iterator[Product]:
+    """Yield a product with one of its powers set free."""
     for position, (shape, argument, power) in enumerate(factors):
         if shape == PLAIN and type(power) is not Free:
             yield _replaced(factors, position, Factor(shape, argument, Free(power)))
         for i, term in enumerate(() if isinstance(argument, int) else argument):
-            for inner in _freed(term.factors, x) if len(summands(argument)) < 4 else ():
+            for inner in _freed(term.factors) if len(summands(argument)) < 4 else ():
                 terms = summands(argument)
                 changed = (*terms[:i], Term(term.weight, inner), *terms[i + 1 :])
                 yield _replaced(factors, position, Factor(shape, changed, power))
@@ -252,7 +253,7 @@ class Moves:
         yield _with_term(fit.terms, (), ()), fit.error
         yield from self._added(whole, self._multipliers)
         if self.grammar.ridges:
-            yield from self._ridges(whole, columns)
+            yield from self._ridges(whole)
         changeable = [i for i in range(len(fit.terms)) if i in owners or not self.grammar.ridges]
         for i in self.rng.permutation(changeable)[:_TERMS_A_STEP].tolist():
             gap = _Gap.of(fit, columns, owners, [i])
@@ -282,7 +283,7 @@ class Moves:
         if not self.grammar.ridges:
             yield from self._added(gap, [*self._multipliers[:4], factors, *stems])
             yield from self._added(whole, [factors, *stems] if fitted else [])
-            for changed in (*stems, *_freed(factors, self.problem.points)):
+            for changed in (*stems, *_freed(factors)):
                 yield _with_term(gap.terms, (), changed), whole.error
         for position, (shape, argument, power) in enumerate(factors):
             if fitted or shape != PLAIN or power < 0 or power % 1:
@@ -290,7 +291,7 @@ class Moves:
             if len(inner := tuple(t for t in summands(argument) if t.factors and t.weight)) > 1:
                 yield from self._curves(gap, stems[position], [inner])
 
-    def _ridges(self, whole: _Gap, columns: Array) -> Iterator[Proposal]:
+    def _ridges(self, whole: _Gap) -> Iterator[Proposal]:
         """Yield a new curve along a promising direction, or one in place of the linear part."""
         fit, curved = whole.fit, list(self.grammar.curved)
         x = self.problem.points[curved]

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 import numpy as np
 
 from glasswork_symbolic import seeds
 from glasswork_symbolic.fitting import Fit, Problem, refine, solve, standard
-from glasswork_symbolic.formula import Free, Sum, Term, monomial, outline, size
+from glasswork_symbolic.formula import Free, Product, Sum, Term, monomial, outline, size
 from glasswork_symbolic.grammar import Bank, Grammar
 from glasswork_symbolic.moves import Moves, Proposal
 
@@ -67,12 +67,13 @@ class Search:
         distinct = {outline(terms): terms for terms in map(standard, formulas)}
         self._fit(distinct.values(), refined)
 
-    def start_from_sums(self) -> None:
-        """Add 0, a constant, and sparse sums of monomials and given columns."""
+    def start_from_sums(self, more: Sequence[Product] = ()) -> None:
+        """Add 0, a constant, and sparse sums of monomials, given columns and `more`."""
         problem = self.problem
         given = range(len(problem.points), len(problem.points) + len(problem.given))
-        products = [*self.grammar.monomials(problem.points), *map(monomial, given)]
+        products = [*self.grammar.monomials(problem.points), *map(monomial, given), *more]
         columns = problem.columns(tuple(Term(1.0, factors) for factors in products))[0][:-1]
+        columns[~np.isfinite(columns).all(1)] = 0
         most = self.grammar.longest // 2 + 1
         self.start([(), (Term(Free(1)),), *seeds.sums(products, columns, problem.target, most)])
 

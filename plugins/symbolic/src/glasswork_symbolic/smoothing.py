@@ -134,6 +134,5 @@ def _variable(batches: list[Batch], v: int) -> tuple[float, float]:
         )
     deviation = float(np.sqrt(variance))
     positive = smoothed.min() > -2.5 * deviation and smoothed.mean() > 2 * deviation
-    return deviation, min(
-        0.05 * deviation, abs(smoothed).min() + 0.01 * deviation
-    ) if positive else -np.inf
+    bound = min(0.05 * deviation, abs(smoothed).min() + 0.01 * deviation)
+    return deviation, bound if positive else -np.inf

@@ -59,6 +59,20 @@ def _solutions(
         yield observed.runs[one.runs[0]].label, axes, values, one.states.reshape(shape)
 
 
+def _cautions(
+    observed: Observed, table: pd.DataFrame, error: float, shares: Array
+) -> Iterator[str]:
+    """Yield reasons for doubt, given the integrals' error and the noise's share of each spread."""
+    if error > _COARSE and table["misfit"][table["chosen"]].min() < 0.5:  # It outweighs the noise.
+        yield "The samples lie too far apart to tell similar equations from one another."
+    if drowned := list(itertools.compress(observed.names, shares > _DROWNED)):
+        yield f"Nearly all change in {gw.listing(drowned)} looks like noise, or there is none."
+    if observed.notes.get("runs_too_short", 0) > len(observed.runs):
+        yield "Most runs were too short to use."
+    if (table["odds"][table["fits"] & ~table["chosen"]] > _CLOSE).any():
+        yield "Another form fits about as well: see the report's table."
+
+
 def dynamics(
     observed: Observed,
     form: WeakForm,
@@ -97,23 +111,11 @@ def dynamics(
     ranges = [(points[v].min(), points[v].max()) if v < first else (-np.inf, np.inf) for v in used]
     columns = tuple(plain[v] for v in used)
     table = pd.DataFrame(rows.values())
-    chosen = table[table["chosen"]]
     error = max(form.integration_error(batches, equation) for equation in equations)
-    spread = np.sqrt(points[: len(names)].var(1) + noise**2)
-    drowned = [name for name, share in zip(names, noise / spread, strict=True) if share > _DROWNED]
-    coarse = error > _COARSE and chosen["misfit"].min() < 0.5  # That error outweighs the noise.
-    cautions = {
-        "The samples lie too far apart to tell similar equations from one another.": coarse,
-        f"Nearly all change in {gw.listing(drowned)} looks like noise, or there is none.": drowned,
-        "Most runs were too short to use.": observed.notes.get("runs_too_short", 0)
-        > len(observed.runs),
-        "Another form fits about as well: see the report's table.": (
-            table["odds"][table["fits"] & ~table["chosen"]] > _CLOSE
-        ).any(),
-    }
+    shares = noise / np.sqrt(points[: len(names)].var(1) + noise**2)
     report = DynamicsReport(
         table=table,
-        cautions=tuple(text for text, holds in cautions.items() if holds),
+        cautions=tuple(_cautions(observed, table, error, shares)),
         names=names,
         axes=axes,
         patches=tuple(_solutions(observed, form, equations, batches)),

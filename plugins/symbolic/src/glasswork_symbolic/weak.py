@@ -95,7 +95,7 @@ class WeakForm:
 
     def _points(self, batch: Batch) -> Array:
         """Give (variables and axes, patches, points)."""
-        return np.subtract(np.concatenate([batch.states, batch.places]), self.origin[:, None, None])
+        return np.asarray(np.concatenate([batch.states, batch.places]) - self.origin[:, None, None])
 
     def points(self, batches: Sequence[Batch]) -> Array:
         """Give (variables and axes, points) for several batches."""
