@@ -83,12 +83,11 @@ class Columns:
             numbers = parsed.to_numpy(float, na_value=np.nan)
         if len(wrong := np.flatnonzero(np.isnan(numbers))):
             known = listing(map(repr, levels)) if levels else "numbers"
-            advice = (
-                "" if levels else " For categories, give gw.wrap the training rows as reference=."
-            )
+            advice = "For categories, give gw.wrap the training rows as reference=."
+            advice = "Merge rare levels, or leave the cell empty." if levels else advice
             raise DataError(
                 f"Column {name!r} holds {distinct[wrong[0]]!r} in row "
-                f"{column.index[np.argmax(own == wrong[0])]}; the model knows only {known} there."
+                f"{column.index[np.argmax(own == wrong[0])]}; the model knows only {known} there. "
                 + advice
             )
         return np.append(numbers, np.nan)[own]
