@@ -46,6 +46,17 @@ def test_method_conforms(method):
     CHECKS[method.verb](method.cls, **case_of(method))
 
 
+@pytest.mark.parametrize(
+    "method", [m for m in gw.methods() if getattr(m.cls, "rowwise", False)], ids=lambda m: m.name
+)
+def test_a_row_wise_method_writes_shards_that_can_be_summarised(method, tmp_path):
+    model, data, _, settings = inputs_of(method)
+    for _ in range(2):  # The second run finds the work done, if its hashes repeat.
+        shards = gw.explain_into(tmp_path, method.cls, model, data, **settings)
+    assert len(list(shards)) == 1
+    assert shards.summary().table["count"].max() > 0
+
+
 def test_every_method_keeps_to_a_second_device():
     subprocess.run([sys.executable, "-m", "tests.second_device"], cwd=ROOT, check=True)
 

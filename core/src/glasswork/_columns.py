@@ -87,8 +87,7 @@ class Columns:
             advice = "Merge rare levels, or leave the cell empty." if levels else advice
             raise DataError(
                 f"Column {name!r} holds {distinct[wrong[0]]!r} in row "
-                f"{column.index[np.argmax(own == wrong[0])]}; the model knows only {known} there. "
-                + advice
+                f"{column.index[own == wrong[0]][0]}; the model knows only {known} there. " + advice
             )
         return np.append(numbers, np.nan)[own]
 

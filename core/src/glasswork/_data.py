@@ -75,7 +75,7 @@ class Data:
             raise DataError("x has no rows.")
         if self.time is not None:
             first = next(iter(self.x.values())) if isinstance(self.x, Mapping) else self.x
-            shape = getattr(first, "shape", ())
+            shape: tuple[int, ...] = getattr(first, "shape", ())
             if len(shape) > 2 and shape[0] != shape[1] == length(self.time, "time"):
                 self._share_times(_as_ids(self.time), shape[0])
         for name, value in self._beside.items():

@@ -69,7 +69,7 @@ class Explanation(abc.ABC):
 
         A frame has a column for each measure. A series names each number's measure in its index.
         """
-        return self.to_frame().select_dtypes(["floating", "bool"])
+        return self.to_frame().select_dtypes([np.floating, bool])
 
     def plot(self, *args: Any, **options: Any) -> "Figure":
         """Return a pyplot figure. The arguments are those of `draw`."""

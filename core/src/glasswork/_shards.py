@@ -14,6 +14,7 @@ import numpy as np
 from glasswork import _verbs, tree
 from glasswork._data import Data
 from glasswork._errors import DataError, FileError, SettingsError
+from glasswork._executors import Executor
 from glasswork._files import load, save
 from glasswork._methods import Explainer
 from glasswork._provenance import Provenance
@@ -111,7 +112,7 @@ def explain_into(
     model: Any,
     data: Any,
     *,
-    executor: _verbs.Executor | None = None,
+    executor: Executor | None = None,
     **settings: Any,
 ) -> Shards:
     """Explain each row, writing shards as they finish. The same call resumes a stopped run.

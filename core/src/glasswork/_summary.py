@@ -104,8 +104,8 @@ def summarise(parts: Iterable[Explanation]) -> Summary:
                 checks.add(pd.DataFrame({name: entry.double().flatten().cpu().numpy()}))
             elif isinstance(entry, str | int | float):
                 notes.setdefault(name, entry)
-    for name, line in checks.table().iterrows():
-        notes |= {f"{name}_{key}": float(line[key]) for key in ("mean", "min", "max")}
+    for check, line in checks.table().iterrows():
+        notes |= {f"{check}_{key}": float(line[key]) for key in ("mean", "min", "max")}
     return Summary(
         table=measures.table(), dims=("measure",), diagnostics=notes, provenance=part.provenance
     )
