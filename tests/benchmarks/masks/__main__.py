@@ -78,8 +78,8 @@ def rare():
         ),
         "time-interpret, told the area": lambda f, x, _: peer.dynamask(f, x, told),
         "Glasswork": lambda f, x, _: gw.explain("dynamask", gw.wrap(f, kind="values"), x).values,
-        "Glasswork, tolerance=0.04": lambda f, x, _: (
-            gw.explain("dynamask", gw.wrap(f, kind="values"), x, tolerance=0.04).values
+        "Glasswork, minimal=True": lambda f, x, _: (
+            gw.explain("dynamask", gw.wrap(f, kind="values"), x, minimal=True).values
         ),
     }
     rows = []
@@ -98,6 +98,33 @@ def rare():
     table(["Rare", "Method", *SCORES, "Seconds"], rows)
     x, salient = tasks.rare("feature", SEED)
     speed(tasks.Squares(salient), x, published.RARE, kind="values")
+
+
+def nearly():
+    """Models that are nearly sparse, on four series each."""
+
+    def told(f, x, area):
+        """Fit one of the 50 published areas: on the rare tasks, 0.7 of the true one is chosen."""
+        recipe = attrs.evolve(published.RARE, areas=(0.7 * area,), rate=1 / 50)
+        return published.dynamask(f, x, recipe)
+
+    def ours(f, x, area=None):
+        return gw.explain("dynamask", gw.wrap(f, kind="values"), x, area=area).values
+
+    def error(f, x, mask):
+        kept, none = (f(published.dense_blur(x, m[None], 2)[0]) - f(x) for m in (mask, 0 * mask))
+        return float(kept.square().sum() / none.square().sum())
+
+    rows = []
+    for name, make in tasks.NEARLY_SPARSE.items():
+        cases, row = [make(SEED + i) for i in range(4)], [name]
+        for method in (told, lambda f, x, _: ours(f, x), ours):
+            masks = [method(f, x, float(salient.float().mean())) for f, x, salient in cases]
+            found = tasks.precision_and_recall(torch.cat(masks), torch.cat([c[2] for c in cases]))
+            left = np.mean([error(f, x, m) for (f, x, _), m in zip(cases, masks, strict=True)])
+            row.append(" / ".join(f"{figure:.2f}" for figure in (*found, left)))
+        rows.append(row)
+    table(["AUP / AUR / error", "Published", "Glasswork", "Glasswork, told the area"], rows)
 
 
 def state():
@@ -179,4 +206,4 @@ def others():
 
 if __name__ == "__main__":
     torch.set_flush_denormal(True)  # Subnormal numbers would slow the dense blur of the baselines.
-    main({part.__name__: part for part in (rare, state, sizes, invase, wide, others)})
+    main({part.__name__: part for part in (rare, nearly, state, sizes, invase, wide, others)})

@@ -18,6 +18,7 @@ class Recipe:
     smoothness: float
     classifies: bool
     steps: int = 1000
+    rate: float = 1
 
 
 RARE = Recipe(tuple(i / 1000 for i in range(1, 51)), 2, 0.9, 1, 1000, 0, False)
@@ -58,7 +59,7 @@ def dynamask(module, x, recipe, blur=dense_blur, stacked=True):
     size, output = x[0].numel(), module(x)
     masks = torch.full((len(recipe.areas), *x.shape), 0.5, requires_grad=True)
     wanted = torch.stack([torch.arange(size) >= int((1 - a) * size) for a in recipe.areas]).float()
-    optimizer = torch.optim.SGD([masks], 1, recipe.momentum)
+    optimizer = torch.optim.SGD([masks], recipe.rate, recipe.momentum)
 
     def error(found):
         if recipe.classifies:

@@ -1,5 +1,7 @@
 """The synthetic tasks of the Dynamask and INVASE papers, and their scores."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from scipy.signal import lfilter
@@ -20,17 +22,78 @@ class Squares(nn.Module):
         return (x.square() * self.salient).sum(-1)
 
 
+def _autoregressive(rng, shape):
+    return torch.tensor(lfilter([1], [1, 0.25, 0.1, 0.05], rng.normal(size=shape), axis=1)).float()
+
+
 def rare(kind, seed):
     """Give a (1, 50, 50) series and its 125 salient entries: of 5 features, or of 5 times."""
     rng = np.random.default_rng(seed)
-    x = lfilter([1], [1, 0.25, 0.1, 0.05], rng.normal(size=(50, 50)), axis=0)
-    salient = np.zeros((50, 50), bool)
+    x, salient = _autoregressive(rng, (1, 50, 50)), torch.zeros(1, 50, 50, dtype=torch.bool)
     if kind == "feature":
-        salient[12:37, rng.choice(50, 5, replace=False)] = True
+        salient[:, 12:37, rng.choice(50, 5, replace=False)] = True
     else:
         start = rng.integers(45)
-        salient[start : start + 5, 12:37] = True
-    return torch.tensor(x[None], dtype=torch.float32), torch.tensor(salient[None])
+        salient[:, start : start + 5, 12:37] = True
+    return x, salient
+
+
+def leaky(weight, seed):
+    """Give the white box in which every other entry counts with a small weight, x and the truth."""
+    x, salient = rare(("feature", "time")[seed % 2], seed)
+    return Squares(torch.where(salient, 1, weight)), x, salient
+
+
+def mixed(weight, seed):
+    """The same, with a dense random layer as the small term."""
+    box, x, salient = leaky(0.0, seed)
+    dense = torch.tensor(np.random.default_rng(seed).normal(size=(50, 16)) / 50**0.5).float()
+    return lambda x: box(x) + weight * (x @ dense).tanh().sum(-1) / 4, x, salient
+
+
+def rounded(seed):
+    """The white box behind a rotation and its inverse, which leave float32 noise everywhere."""
+    box, x, salient = leaky(0.0, seed)
+    turn = torch.linalg.qr(x[0]).Q
+    return lambda x: box((x + 100) @ turn @ turn.T - 100), x, salient
+
+
+def scattered(share, length, width, seed):
+    """The white box on a random share of the entries of a series of any size."""
+    rng = np.random.default_rng(seed)
+    x = _autoregressive(rng, (1, length, width))
+    salient = torch.tensor(rng.permutation(x.numel()) < share * x.numel()).view_as(x)
+    return Squares(salient), x, salient
+
+
+def learnt(rows, seed):
+    """A perceptron, trained on noisy sums of the squares of 5 of 50 features, run at each time."""
+    rng = np.random.default_rng(seed)
+    x, read = _autoregressive(rng, (1, rows, 50))[0], torch.tensor(rng.permutation(50) < 5)
+    with kit.seeded(seed):
+        module = nn.Sequential(nn.Linear(50, 32), nn.SiLU(), nn.Linear(32, 1), nn.Flatten(-2))
+        y = Squares(read)(x) + 0.5 * torch.randn(rows)
+    kit.train(
+        module,
+        lambda some: F.mse_loss(module(x[some]), y[some]),
+        kit.minibatches(rows, 100, x.device),
+        epochs=60_000 // rows,
+        seed=seed,
+        learning_rate=0.01,
+        weight_decay=0.1,
+    )
+    return module.requires_grad_(False), _autoregressive(rng, (1, 50, 50)), read.expand(1, 50, 50)
+
+
+NEARLY_SPARSE = {
+    **{f"Other entries weigh {w}": partial(leaky, w) for w in (0.003, 0.01, 0.03, 0.1)},
+    **{f"Plus {w} of a dense layer": partial(mixed, w) for w in (0.3, 1)},
+    "Float32 noise": rounded,
+    **{f"Trained on {n:,} rows": partial(learnt, n) for n in (10_000, 2000)},
+    **{f"{s:.0%} salient": partial(scattered, s, 50, 50) for s in (0.4, 0.6, 0.8)},
+    "10% of 20 x 6": partial(scattered, 0.1, 20, 6),
+    "1% of 200 x 10": partial(scattered, 0.01, 200, 10),
+}
 
 
 def state(rows, seed, length=200):

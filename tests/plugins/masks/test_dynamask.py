@@ -1,5 +1,6 @@
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import glasswork as gw
 from glasswork_masks import Mask
@@ -63,21 +65,59 @@ def test_projection_is_a_clipped_shift_of_the_right_size(seed, area):
         assert (own - row)[row > 0].min() + 0.01 >= (own - row).masked_fill(row == 1, -99).max()
 
 
-@pytest.mark.parametrize("kind", ["feature", "time"])
-@pytest.mark.parametrize("leak", [0, 0.001])
-def test_finds_the_rare_entries_without_their_area(kind, leak):
-    for seed in range(30):
-        x, salient = tasks.rare(kind, seed)
-        result = gw.explain("dynamask", values(tasks.Squares(salient + leak)), x)
-        assert min(tasks.precision_and_recall(result.values, salient)) > 0.95
-    assert result.dims == ("row", "time", "feature")
+def recovered(cases, **settings):
+    masks = [gw.explain("dynamask", values(f), x, **settings).values for f, x, _ in cases]
+    return tasks.precision_and_recall(torch.cat(masks), torch.cat([case[2] for case in cases]))
 
 
-def test_a_maximum_or_a_fading_memory_gets_a_search_and_not_all_that_it_reads():
-    x, fading = series(4, 300), 0.7 ** torch.arange(300).flip(0)
-    filters = torch.randn(3, 16)
-    for function in (lambda x: (x.unfold(1, 3, 1) @ filters).amax(1), lambda x: x.sum(2) @ fading):
-        assert gw.explain("dynamask", values(function), x).areas.isfinite().all()
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(tasks.leaky, 0.0),
+        partial(tasks.leaky, 0.01),
+        partial(tasks.mixed, 1),
+        partial(tasks.scattered, 0.4, 30, 10),
+        partial(tasks.scattered, 0.6, 50, 10),
+        tasks.rounded,
+    ],
+)
+def test_finds_the_salient_entries_without_their_area(make):
+    assert min(recovered([make(seed) for seed in range(6)])) > 0.9
+
+
+def test_recall_has_no_cliff_as_a_dense_term_grows():
+    recalls = [recovered([tasks.mixed(1.3**k, seed) for seed in range(4)])[1] for k in range(9)]
+    assert recalls[0] > 0.95
+    assert np.diff(recalls).min() > -0.25
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.square().sum(2), lambda x: (x[..., 1] - 1).relu()]
+)
+def test_a_spike_does_not_bring_its_whole_feature(function):
+    x = 0.3 * series(4, 60)
+    x[:, 30, 1] = 6
+    result = gw.explain("dynamask", values(function), x)
+    assert result.selected[:, 30, 1].all()
+    assert result.selected.sum((1, 2)).max() <= 10
+
+
+def test_a_minimal_mask_keeps_only_what_the_output_needs():
+    precision, recall = recovered([tasks.leaky(0.0, 0)], minimal=True)
+    assert precision > 0.99
+    assert recall < 0.5
+
+
+def test_a_model_that_reads_everything_alike_gets_the_minimal_mask():
+    model, x = values(lambda x: x.sum(2)), series(3, 40)
+    usual, minimal = (gw.explain("dynamask", model, x, minimal=m).values for m in (False, True))
+    assert torch.equal(usual, minimal)
+
+
+def test_the_model_is_never_run_outside_the_range_of_the_series():
+    x, seen = series(2, 20).exp(), []
+    gw.explain("dynamask", values(lambda x: seen.append(x.detach()) or x.log().sum(2)), x)
+    assert x.min() - 1e-5 <= torch.cat(seen).min() < torch.cat(seen).max() <= x.max() + 1e-5
 
 
 def test_a_features_unit_does_not_matter():
@@ -199,6 +239,37 @@ def test_padding_is_left_alone_and_changes_nothing():
     torch.testing.assert_close(padded[:, :10], explained(x), atol=2e-3, rtol=0)
 
 
+class Packed(Monitor):
+    def forward(self, x, lengths):
+        states, last = self.gru(pack_padded_sequence(x, lengths.cpu(), True, False))
+        if self.stepwise:
+            return self.head(pad_packed_sequence(states, True)[0]).diff()[..., 0]
+        return self.head(last[0])
+
+
+@pytest.mark.parametrize("stepwise", [False, True])
+def test_steps_past_a_series_length_are_padding(stepwise):
+    module, x, lengths = Packed(stepwise), series(3, 16), torch.tensor([14, 9, 5])
+    padded = x.masked_fill((torch.arange(16) >= lengths[:, None])[..., None], -99)
+    masks = gw.explain("dynamask", gw.wrap(module, batch_size=3), (padded, lengths)).values
+    for row, length in enumerate(lengths):
+        alone = gw.explain("dynamask", module, (x[[row], :length], length[None])).values
+        torch.testing.assert_close(masks[row, :length], alone[0], atol=2e-3, rtol=0)
+        assert masks[row, length:].eq(0).all()
+
+
+def test_another_integer_input_is_no_length():
+    module, x = Monitor(True), series(2)
+    found = gw.explain("dynamask", lambda x, ward: module(x), (x, torch.tensor([3, 0])))
+    torch.testing.assert_close(found.values, gw.explain("dynamask", module, x).values)
+
+
+def test_as_many_classes_as_leads_are_still_classes():
+    module = nn.Sequential(nn.Conv1d(3, 3, 12), nn.Flatten())
+    x = series().mT
+    assert torch.equal(gw.explain("dynamask", module, x).target, module(x).argmax(1))
+
+
 def test_missing_values_stay_missing():
     module, x = Monitor(True), series(2)
     x[0, 3:6, 1] = torch.nan
@@ -206,7 +277,7 @@ def test_missing_values_stay_missing():
     assert result.values[0, 3:6, 1].eq(0).all()
     assert result.diagnostics["error"].max() <= 0.04
     assert result.plot().axes
-    with pytest.raises(gw.DataError, match="not finite for rows 0"):
+    with pytest.raises(gw.DataError, match="rows 0 are not finite"):
         gw.explain("dynamask", module, x)
 
 
@@ -247,11 +318,11 @@ def test_a_table_is_masked_in_its_own_columns():
     assert frame.crp.mean() > 0.8 > 0.3 > frame.age.mean()
 
 
-def test_a_series_that_blur_cannot_change_gets_an_empty_mask_and_a_note():
+def test_a_series_that_blur_cannot_change_gets_an_empty_mask_and_a_caution():
     result = gw.explain("dynamask", Monitor(), torch.cat([torch.full((1, 12, 3), 0.7), series(1)]))
     assert result.values[0].eq(0).all()
     assert result.values[1].any()
-    assert "baseline" in result.diagnostics["note"]
+    assert "baseline" in result.diagnostics["caution"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
@@ -291,7 +362,9 @@ def test_refuses_what_it_cannot_do():
     with pytest.raises(gw.SettingsError, match="time_axis=1"):
         gw.explain("dynamask", nn.Linear(3, 2), torch.ones(2, 3), perturbation="blur")
     with pytest.raises(gw.DataError, match="one series"):
-        gw.explain("dynamask", Monitor(True), series()[0])
+        gw.explain("dynamask", Monitor(), series()[0])
+    with pytest.raises(gw.DataError, match="Fully perturbed"):
+        gw.explain("dynamask", values(lambda x: x.log().sum(2)), series().exp(), baseline=0)
     with pytest.raises(gw.ModelError, match="no gradient"):
         gw.explain("dynamask", lambda x: x.detach().sum(1), series())
 

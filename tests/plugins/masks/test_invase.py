@@ -130,11 +130,35 @@ def test_the_users_validation_rows_are_scored_and_not_trained_on():
         (gw.Data(torch.ones(2, 3, 99, 99), y=[0, 1]), {}, "the most is 20000"),
         (cohort(9).replace(x=cohort(9).x.assign(age=np.inf)), {}, "'age' is not finite in row 0"),
         (series(), {"model": Monitor(True)}, "use dynamask"),
+        (series(), {"model": lambda x: 120 + x.sum((1, 2))}, "kind='values'"),
+        (gw.Data(torch.arange(4.0), y=[0, 1] * 2), {}, "single feature"),
     ],
 )
 def test_bad_input_is_named(data, settings, message):
     with pytest.raises(gw.GlassworkError, match=message):
         gw.fit("invase", data, **settings)
+
+
+@pytest.mark.parametrize("name", ["invase", "senn"])
+def test_an_identifier_or_a_copy_of_the_label_is_refused(name):
+    data, ids = cohort(100), [f"p{i}" for i in range(100)]
+    ill = data.y == "yes"
+    for changed, message in [
+        ({"x": data.x.assign(patient=ids)}, "'patient' has 100 different texts"),
+        ({"x": data.x.assign(outcome=data.y)}, "'outcome' is the target"),
+        ({"x": data.x.assign(cause=np.where(ill, 1.5, np.nan))}, "'cause' is filled or empty"),
+        ({"x": np.c_[data.x.age, ill]}, "'x1' is the target"),
+        ({"y": ids}, "y has 100 classes"),
+    ]:
+        with pytest.raises(gw.DataError, match=message):
+            gw.fit(name, data.replace(**changed))
+
+
+def test_an_array_with_its_axes_swapped_is_refused():
+    x = series(40, 4)
+    model = gw.fit("invase", gw.Data(x, y=x[:, 0, 0] > 0), epochs=1)
+    with pytest.raises(gw.DataError, match=r"rows of shape \(4, 3\)"):
+        model.predict(x.mT)
 
 
 def test_a_fixed_model_needs_a_corpus():

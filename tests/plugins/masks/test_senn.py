@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.autograd.functional import jacobian
 
@@ -35,6 +36,16 @@ def test_recovers_a_linear_model_in_the_users_units():
     assert error.abs().mean() < 0.1
     assert model.report.diagnostics["gradient_gap"] < 0.05
     assert model.report.to_frame()["mean coefficient"]["x1"] == pytest.approx(-20, rel=0.05)
+
+
+def test_few_noisy_rows_give_about_a_logistic_regression():
+    torch.manual_seed(0)
+    x = torch.randn(5300, 30)
+    y = 0.4 * x[:, :6].sum(1) - 1 > torch.rand(5300).logit()
+    model = gw.fit("senn", gw.Data(x[:300], y=y[:300]), device="cpu")
+    plain = LogisticRegression().fit(x[:300], y[:300])
+    ours, theirs = model.predict(x[300:]), torch.tensor(plain.decision_function(x[300:]))
+    assert kit.ranking(ours, y[300:])[0] > kit.ranking(theirs, y[300:])[0] - 0.03
 
 
 def test_coefficients_follow_the_subgroup():

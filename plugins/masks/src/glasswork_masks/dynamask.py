@@ -38,12 +38,11 @@ class Dynamask(gw.Explainer):
     area: float | Sequence[float] | None = gw.setting(
         None, "The share to keep, or several to choose from. By default searched.", converter=_areas
     )
-    tolerance: float | None = gw.setting(
-        None,
-        "The error that is good enough, as a share of an empty mask's. By default 0.04, but a "
-        "model that reads only a small part of its input gets all of that part.",
-        at_least=0,
-        below=1,
+    tolerance: float = gw.setting(
+        0.04, "The error that is good enough, as a share of an empty mask's.", at_least=0, below=1
+    )
+    minimal: bool = gw.setting(
+        False, "Keep only what the tolerance needs, not all that the model reads as strongly."
     )
     perturbation: Literal["blur", "mean", "window", "past", "baseline"] | None = gw.setting(
         None,

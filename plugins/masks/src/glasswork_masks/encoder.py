@@ -36,6 +36,10 @@ class Encoder(nn.Module):
 
     def forward(self, x: Any) -> Tensor:
         """Encode prepared inputs."""
+        if not isinstance(self.features, kit.Features) and x.shape[1:] != self.shape:
+            raise gw.DataError(
+                f"The model takes rows of shape {self.shape}, but x has shape {tuple(x.shape)}."
+            )
         encoded: Tensor = self.table(self.features(x))
         return encoded
 

@@ -54,9 +54,8 @@ class Invase(Learner):
         rows, histories = self._rows(data, device, self.model), dict[str, kit.History]()
         with kit.seeded(self.seed, device):
             critic = Critic(rows.encoder, self.hidden, rows.targets.width).to(device)
-            selector = perceptron(len(critic.owners), self.hidden, len(rows.encoder.names)).to(
-                device
-            )
+            selector = perceptron(len(critic.owners), self.hidden, len(rows.encoder.names))
+            selector.to(device)
             histories["critic"] = self._critic(critic, rows)
             histories["selector"] = self._selector(selector, critic, rows)
         with torch.no_grad():
@@ -73,11 +72,12 @@ class Invase(Learner):
             share=0.2,
             rate=0.3,
         )
-        rivals = {
-            "": predictor(rows.held.z, held),
-            "critic_": critic(rows.held.z, held),
-            "all_features_": critic(rows.held.z, torch.ones_like(held)),
-        }
+        with torch.no_grad():
+            rivals = {
+                "": predictor(rows.held.z, held),
+                "critic_": critic(rows.held.z, held),
+                "all_features_": critic(rows.held.z, torch.ones_like(held)),
+            }
         scores = {who + k: v for who, raw in rivals.items() for k, v in rows.scores(raw).items()}
         report = FitReport(
             dims=("feature",),

@@ -7,6 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from glasswork import kit
+
 if TYPE_CHECKING:
     from glasswork_masks.mask import Mask
     from glasswork_masks.report import FitReport
@@ -37,7 +39,7 @@ def series(figure: Figure, result: "Mask", row: int | None) -> None:
         if len(mask) <= _MOST_NAMES:
             ax.set_yticks(range(len(mask)), result.columns.names if result.columns else None)
         name = position if result.ids is None else result.ids[position]
-        label = f": {result.labels[position][0][:40]}" if result.labels else ""
+        label = f": {kit.shorten(result.labels[position][0])}" if result.labels else ""
         ax.set(xlabel="time", ylabel="feature", title=f"row {name}{label}")
         if result.areas is not None and result.errors is not None:
             ax = figure.add_subplot(grid[place, 1])
@@ -45,9 +47,12 @@ def series(figure: Figure, result: "Mask", row: int | None) -> None:
             chosen = (result.diagnostics[key][position] for key in ("area", "error"))
             ax.plot(*chosen, "o", color=_INK, label="this mask")
             ax.set(xscale="log", xlabel="area", ylabel="error")
+            ax.set_xlim(min(ax.get_xlim()[0], 0.09), 1.1)
+            ax.set_ylim(min(ax.get_ylim()[0], -0.005), max(ax.get_ylim()[1], 0.1))
             ax.minorticks_off()
             ax.xaxis.set_major_formatter("{x:g}")
-            ax.legend(frameon=False)
+            searched = result.areas[position].isfinite().any()
+            ax.legend(title=None if searched else "no search needed")
 
 
 def selections(figure: Figure, result: "Mask", top: int) -> None:
@@ -61,7 +66,9 @@ def selections(figure: Figure, result: "Mask", top: int) -> None:
         shown[:, np.lexsort(shown[::-1] <= 0.5)], interpolation="nearest", **_SHADES
     )
     names = result.columns.names if result.columns else None
-    ax.set_yticks(range(len(order)), [names[i] if names else f"feature {i}" for i in order])
+    ax.set_yticks(
+        range(len(order)), [kit.shorten(names[i]) if names else f"feature {i}" for i in order]
+    )
     ax.set(xticks=[], xlabel=f"{len(values)} rows, grouped by their selection")
     figure.colorbar(picture, ax=ax, label="mask")
 
@@ -73,7 +80,7 @@ def fit(figure: Figure, report: "FitReport", top: int) -> None:
     figure.set_size_inches(9, max(1.1 + 0.25 * len(order), 2.6))
     bars, losses = figure.subplots(1, 2)
     bars.barh(range(len(order)), column.numpy()[order], color=_INK)
-    bars.set_yticks(range(len(order)), [report.names[i] for i in order])
+    bars.set_yticks(range(len(order)), [kit.shorten(report.names[i]) for i in order])
     bars.set_xlabel(name)
     for phase, history in report.histories.items():
         losses.plot(range(1, len(history.validation) + 1), history.validation, label=phase)

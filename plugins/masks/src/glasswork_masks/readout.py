@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 import glasswork as gw
 from glasswork import kit
@@ -34,11 +35,22 @@ class Readout:
     kind: str | None
 
     @classmethod
-    def of(cls, model: gw.Model, data: gw.Data, output: Tensor, target: Any) -> "Readout":
-        """Choose `target`, or else all values, or the predicted class at every step."""
+    def of(
+        cls, model: gw.Model, data: gw.Data, output: Tensor, target: Any, real: Tensor | None = None
+    ) -> "Readout":
+        """Choose `target`, or else all values, or the predicted class at every step.
+
+        `real` marks the (N, time) steps that are no padding.
+        """
         spec, shape = model.spec, output.shape
         numbers = spec.kind in ("values", "embedding")
-        lengths = [leaf.shape[1] for leaf in gw.tree.leaves(data.x) if leaf.ndim == 3]
+        lengths = [
+            leaf.shape[2 if kit.axes_of(leaf, model)[0] == "feature" else 1]
+            for leaf in gw.tree.leaves(data.x)
+            if leaf.ndim == 3
+        ]
+        if real is not None:  # Packed series come back as long as the longest.
+            lengths += [real.shape[1], int(real.sum(1).max())]
         stepwise = output.ndim == 2 and shape[1] in lengths and not spec.classes
         classes = 1 if output.ndim > 3 else -1
         alone = output.ndim == 1 or shape[classes] == 1
@@ -52,8 +64,8 @@ class Readout:
                 if theirs.shape != shape:
                     raise gw.SettingsError("target= is a model whose output has another shape.")
                 chosen = (~chosen).scatter(classes, theirs.argmax(classes, keepdim=True), True)
-            if (real := kit.token_mask(data.x, torch.atleast_3d(output))) is not None:
-                chosen &= real.view(*real.shape, *[1] * (output.ndim - 2))
+            if real is not None and (stepwise or (output.ndim == 3 and shape[1] in lengths)):
+                chosen &= real[:, : shape[1]].view(*shape[:2], *[1] * (output.ndim - 2))
             if output.ndim <= 2 and (exclusive or alone):
                 resolved = gw.Target.resolve(model, data, target, None, output)
             else:
@@ -72,6 +84,8 @@ class Readout:
     def __call__(self, output: Tensor, rows: Tensor) -> Tensor:
         """Give (R, outputs) numbers, 0 where they do not count, for copies of `rows`."""
         value, chosen = wide(output), self.chosen[rows]
+        if value.shape != chosen.shape:  # These rows were packed, and none is the longest.
+            value = F.pad(value, (0, 0) * (value.ndim - 2) + (0, chosen.shape[1] - value.shape[1]))
         tiny = torch.finfo(value.dtype).tiny
         if self.kind == "probabilities":
             value = value.clamp(min=tiny).log()

@@ -14,7 +14,7 @@ import glasswork as gw
 from glasswork import kit
 from glasswork_masks.encoder import Encoder
 
-_WIDEST, _LEAST_STEPS = 20_000, 32
+_WIDEST, _LEAST_STEPS, _LEAST_SPREAD = 20_000, 32, 1e-4
 
 
 @attrs.frozen(eq=False)
@@ -110,8 +110,10 @@ class Source:
         advice = "Give a backbone=, or for a fixed model a layer=, whose channels are the features."
         first = batch.x[0] if isinstance(batch.x, list) else None
         x = None if hasattr(first, "split") else self.front.prepare(batch.x)  # Text or PIL image.
-        if not isinstance(x, Tensor) or x.ndim < 2:
-            raise gw.DataError(f"x must be one table or array, with several axes. {advice}")
+        if not isinstance(x, Tensor):
+            raise gw.DataError(f"x must be one table or array. {advice}")
+        if x.ndim < 2:
+            raise gw.DataError("x has one number a row. For a single feature, pass x[:, None].")
         if x[0].numel() > _WIDEST:
             raise gw.DataError(f"A row has {x[0].numel()} numbers; the most is {_WIDEST}. {advice}")
         return x.detach()
@@ -156,6 +158,11 @@ def _imitated(teacher: gw.Model, y: Tensor) -> tuple[kit.Concepts, gw.Output, Te
         labels = [kit.Label.of(c, f"y{i}", kind="continuous") for i, c in enumerate(y.T)]
         return kit.Concepts(tuple(labels)), gw.Output("target", spec.kind, None, spec.classes), y
     width, chances = y.shape[1], spec.probabilities(y)[:, -y.shape[1] :]
+    if len(y) > 1 and chances.std(0).max() < _LEAST_SPREAD:
+        raise gw.ModelError(
+            "The model gives every row the same probabilities, so there is nothing to imitate. If "
+            "it is a regression, say gw.wrap(model, kind='values')."
+        )
     labels = [kit.Label("y", "categorical", tuple(range(width)))]
     if width == 1 or spec.multilabel:
         labels = [kit.Label(f"y{i}", "binary", (0, 1)) for i in range(width)]
@@ -164,9 +171,9 @@ def _imitated(teacher: gw.Model, y: Tensor) -> tuple[kit.Concepts, gw.Output, Te
 
 
 def _labelled(
-    sides: list[gw.Data], kind: str | None, positive: Any
+    sides: list[gw.Data], kind: str | None, positive: Any, columns: gw.Columns | None
 ) -> tuple[kit.Concepts, gw.Output, Tensor]:
-    """Code the labels."""
+    """Code the labels. With `columns`, refuse a table that gives them away."""
     every = (
         sides[0].y if len(sides) == 1 else [cell for side in sides for cell in np.asarray(side.y)]
     )
@@ -174,6 +181,10 @@ def _labelled(
     codes = label.encode(every)
     if len(codes[: len(sides[0])].nan_to_num(codes.nanmedian().item()).unique()) < 2:
         raise gw.DataError("y has the same value in every row, so there is nothing to learn.")
+    if label.width > max(len(codes) // 2, 20):
+        raise gw.DataError(f"y has {label.width} classes, nearly one a row. Is it an identifier?")
+    if columns is not None:
+        kit.check_table(torch.cat([side.x for side in sides]), columns, {"target": codes})
     targets = kit.Concepts((label,))
     output = gw.Output("target", "logits" if label.classes else "values", classes=label.classes)
     return targets, output, targets.spread(codes[:, None].float())
@@ -184,8 +195,13 @@ def gather(
 ) -> Rows:
     """Read the labelled rows, hold some out, and fit the encoder on the others."""
     sides = [source.read(side) for side in (data, data.validation) if side is not None]
+    shape, columns = tuple(sides[0].x.shape[1:]), source.front.columns
+    if source.features:
+        columns = gw.Columns(tuple(f"unit {i}" for i in range(shape[0])))
+    elif columns is None and len(shape) == 1:
+        columns = kit.TableEncoder.columns_of(sides[0].x)
     if source.teacher is None:
-        targets, output, y = _labelled(sides, kind, positive)
+        targets, output, y = _labelled(sides, kind, positive, None if source.features else columns)
     else:
         outputs = torch.cat([torch.as_tensor(side.y, device="cpu") for side in sides])
         targets, output, y = _imitated(source.teacher, outputs)
@@ -195,9 +211,6 @@ def gather(
         classes = sides[0].y.argmax(1) if y.shape[1] > 1 else sides[0].y[:, 0] > 0.5
         stratify = None if targets.kinds[0] == "continuous" else classes
         sides = list(sides[0].hold_out(0.15, seed=seed, stratify=stratify))
-    shape, columns = tuple(sides[0].x.shape[1:]), source.front.columns
-    if source.features:
-        columns = gw.Columns(tuple(f"unit {i}" for i in range(shape[0])))
     table = kit.TableEncoder.fit(sides[0].x.flatten(1), columns).to(device)
     train, held = (
         Part(table(side.x.flatten(1).to(device)), side.y.to(device), side.ids) for side in sides

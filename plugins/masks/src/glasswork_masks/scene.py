@@ -181,37 +181,45 @@ class Scene:
         pull = -F.pad(steps, (0, 0, 1, 1)).diff(dim=1).flatten(1)
         return steps.abs().sum((1, 2))[:, None] / count, pull / count
 
-    def probe(self, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Give each entry's (N, P) sensitivity, importance and steadiness.
+    def probe(self, seed: int, *, shaken: bool = False) -> tuple[Tensor, Tensor]:
+        """Give each entry's (N, P) sensitivity and importance.
 
-        These rest on the norm of the outputs' derivative by the entry, estimated with random signs
+        Both rest on the norm of the outputs' derivative by the entry, estimated with random signs
         on the outputs (Hutchinson 1989) at points between `removed` and `x`. The sensitivity is
-        that times the channel's typical gap, and the importance times the entry's own. The
-        steadiness is the share of the points at which it is not zero.
+        that times the channel's typical gap, and the importance times the entry's own.
+
+        With `shaken`, the points move by a typical gap, within their channel's range. Then an
+        entry counts even if its own value happens to lie where the model is flat.
         """
-        usual = self.gap.square().sum(1, True) / self.present.sum(1, True).clamp(min=1)
-        intact = self._ends[0]
-        draws = np.random.default_rng(seed).random(
-            (intact.shape[1], _PROBES)
-        )  # Padding comes last.
-        signs = intact.new_tensor(np.sign(draws.T - 0.5))
+        usual = (self.gap.square().sum(1, True) / self.present.sum(1, True).clamp(min=1)).sqrt()
+        signs = self._signs(seed, self._ends[0].shape[1:])
+        if shaken:
+            moves = self._signs(seed + 1, self.x.shape[1:])
+            ends, absent = torch.stack([self.x, self.removed]), self.present == 0
+            low = ends.masked_fill(absent, torch.inf).amin((0, 2))[:, None].nan_to_num(posinf=0)
+            high = ends.masked_fill(absent, -torch.inf).amax((0, 2))[:, None].nan_to_num(neginf=0)
 
         def squares(some: Tensor) -> Tensor:
             rows, probes = self.rows.repeat(len(some)), some.repeat_interleave(len(self.x))
             levels = ((probes + 0.5) / _PROBES).to(self.x.dtype).view(-1, 1, 1)
-            _, slope = self._run(
-                lambda part: self.removed[rows[part]].lerp(self.x[rows[part]], levels[part]),
-                rows,
-                lambda _, part: signs[probes[part]],
-            )
-            own = self.layout.collect(slope**2 * usual[rows])
-            effect = self.layout.collect(slope * self.gap[rows])
-            return (
-                torch.stack([own, effect**2, own.sign()])
-                .view(3, len(some), *self.free.shape)
-                .sum(1)
-            )
 
-        groups = torch.arange(_PROBES, device=intact.device).split(self.copies)
+            def points(part: slice) -> Tensor:
+                own = rows[part]
+                point = self.removed[own].lerp(self.x[own], levels[part])
+                if shaken:
+                    return point.addcmul(usual[own], moves[probes[part]]).clamp(low[own], high[own])
+                return point
+
+            _, slope = self._run(points, rows, lambda _, part: signs[probes[part]])
+            own = self.layout.collect((slope * usual[rows]) ** 2)
+            effect = self.layout.collect(slope * self.gap[rows])
+            return torch.stack([own, effect**2]).view(2, len(some), *self.free.shape).sum(1)
+
+        groups = torch.arange(_PROBES, device=self.x.device).split(self.copies)
         means = functools.reduce(torch.add, map(squares, groups)) / _PROBES
-        return means[0].sqrt(), means[1].sqrt(), means[2]
+        return means[0].sqrt(), means[1].sqrt()
+
+    def _signs(self, seed: int, shape: torch.Size) -> Tensor:
+        """Draw (probes, *shape) signs, which depend on neither the device nor trailing padding."""
+        draws = np.random.default_rng(seed).random((*shape, _PROBES), np.float32)
+        return torch.from_numpy(draws - 0.5).movedim(-1, 0).to(self.x).sign()

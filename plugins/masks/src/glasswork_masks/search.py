@@ -13,6 +13,7 @@ from glasswork_masks.scene import Scene
 _ROUNDS, _AREAS_A_ROUND, _HALVINGS = 3, 3, 14
 _SHARPNESS = 3.0  # At the start, an entry 1.4 times as important as another is 1 where that is 0.
 _OWN_GAP = 0.1
+_LIKENESS, _CONTRAST, _COMPANY = 1 / 3, 8.0, 4.0
 _FIRST_GAIN, _FASTER, _SLOWER = 3.0, 1.5, 0.3
 
 
@@ -67,34 +68,35 @@ class Search:
     smoothness: float
     tolerance: float
 
-    def run(self, areas: tuple[float, ...] | None, whole_support: bool, seed: int) -> Found:
+    def run(self, areas: tuple[float, ...] | None, minimal: bool, seed: int) -> Found:
         """Choose among `areas`, or search for the area.
 
-        With `whole_support`, a model that reads only a small part of a row gets all of that part.
+        Unless `minimal`, the search starts from the entries that stand out, and only adds to them.
         """
         scene = self.scene
-        sensitivity, importance, steadiness = scene.probe(seed)
+        sensitivity, importance = scene.probe(seed)
         # By importance alone, a large gap would outrank an entry that the model attends to.
         rank = importance**_OWN_GAP * sensitivity ** (1 - _OWN_GAP)
         relative = rank / rank.amax(1, keepdim=True).clamp(min=1e-30)
         scores = _SHARPNESS * relative.clamp(min=1e-6).log()
-        mask, error = 0 * importance, torch.zeros_like(scene.effect)  # NaN gradients will show.
+        mask, error = torch.zeros_like(scores), torch.zeros_like(scene.effect)
         pending = scene.effect > 0
-        if whole_support:
-            read, apart = support(sensitivity, importance, steadiness, scene.free)
-            if len(rows := scene.rows[pending & apart]):
-                left = scene.error(read[rows], rows)[0]
-                rows, left = rows[left <= self.tolerance], left[left <= self.tolerance]
-                mask[rows], error[rows], pending[rows] = read[rows], left, False
+        if not (areas or minimal):
+            kept = pending[:, None] & outstanding(*scene.probe(seed, shaken=True), scene.free)
+            kept = _leading(kept, importance)
+            mask, scores = kept.to(mask), scores.masked_fill(kept, 1)
+            if not self.smoothness and len(rows := scene.rows[kept.any(1)]):
+                error[rows] = scene.error(mask[rows], rows)[0]
+                pending[rows] = error[rows] > self.tolerance
         trials = len(areas) if areas else 1 + _ROUNDS * _AREAS_A_ROUND
         tried = mask.new_full((2, len(mask), trials), torch.nan)
         if len(rows := scene.rows[pending]):
-            start = scores[rows]
-            found = self._among(rows, start, areas) if areas else self._smallest(rows, start)
+            start, least = scores[rows], mask[rows].sum(1, keepdim=True).clamp(min=1)
+            found = self._among(rows, start, areas) if areas else self._smallest(rows, start, least)
             ordered, order = found.areas.sort(1)
-            mask[rows], error[rows] = mask[rows] + found.mask, found.error
+            mask[rows], error[rows] = found.mask, found.error
             tried[:, rows] = torch.stack([ordered, found.errors.gather(1, order)])
-        return Found(mask, scores, error, *tried)
+        return Found(mask + 0 * importance, scores, error, *tried)  # NaN gradients must show.
 
     def _fit(self, rows: Tensor, start: Tensor, areas: Tensor) -> list[Tensor]:
         """Fit masks at (N, A) areas, all at once. Gives their (N, A, ...) masks, scores and errors.
@@ -153,10 +155,10 @@ class Search:
             found = self._better(found, rows, start, some)
         return found
 
-    def _smallest(self, rows: Tensor, start: Tensor) -> Found:
-        """Narrow the area down between one entry and all, on a logarithmic scale."""
+    def _smallest(self, rows: Tensor, start: Tensor, least: Tensor) -> Found:
+        """Narrow the area down between `least` entries and all, on a logarithmic scale."""
         free = self.scene.free[rows]
-        low = -free.sum(1, keepdim=True).log()
+        low = (least / free.sum(1, keepdim=True)).log()
         zero = torch.zeros_like(low)
         found, width = Found(free, start, zero[:, 0], zero + 1, zero), -low
         parts = torch.arange(1, _AREAS_A_ROUND + 1, device=low.device)
@@ -168,17 +170,20 @@ class Search:
         return found
 
 
-def support(
-    sensitivity: Tensor, importance: Tensor, steadiness: Tensor, free: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Mark the entries that the model reads, and the rows where these stand clearly apart.
+def outstanding(sensitivity: Tensor, importance: Tensor, free: Tensor) -> Tensor:
+    """Mark the entries that the model reads about as strongly as the important ones.
 
-    They do if they are at most half of all, if few have between 1/200 and 1/30 of the
-    typical sensitivity, and if they do not come and go. So a fading memory or a maximum does not
-    count.
+    They must also stand far above the rest's root mean square. So they thin out as the gap in the
+    ranking closes, and a model that reads everything alike has none.
     """
-    weights = importance.square()
-    typical = (weights * sensitivity).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
-    read, firmly = sensitivity > typical / 200, (sensitivity > typical / 30) & (steadiness > 0.8)
-    count = read.sum(1)
-    return read.to(free.dtype), (2 * count <= free.sum(1)) & (firmly.sum(1) > 0.8 * count)
+    typical = (importance * sensitivity).sum(1, keepdim=True) / importance.sum(1, keepdim=True)
+    strong = sensitivity > _LIKENESS * typical
+    rest = sensitivity.masked_fill(strong | (free == 0), torch.nan).square().nanmean(1, True).sqrt()
+    return strong & (sensitivity > _CONTRAST * rest) & (free > 0)
+
+
+def _leading(kept: Tensor, importance: Tensor) -> Tensor:
+    """Limit `kept` to a few times the effective number of important entries: 1 for a spike."""
+    effective = importance.sum(1, keepdim=True).square() / importance.square().sum(1, keepdim=True)
+    order = importance.masked_fill(~kept, -1).argsort(dim=1, descending=True, stable=True)
+    return kept & (order.argsort(1) < _COMPANY * effective)

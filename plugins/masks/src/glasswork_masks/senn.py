@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import glasswork as gw
 from glasswork import kit
@@ -16,7 +17,7 @@ from glasswork_masks.report import FitReport
 if TYPE_CHECKING:
     from glasswork_masks.rows import Rows
 
-_MOST_COEFFICIENTS, _PROTOTYPES = 200_000, 5
+_MOST_COEFFICIENTS, _PROTOTYPES, _RIDGE = 200_000, 5, 2.0
 
 
 @gw.saveable("masks.self_explaining")
@@ -146,8 +147,9 @@ class Senn(Learner):
                 total = total + self.reconstruction * (decoder(concepts[:, 0]) - z).square().mean(1)
             return total.mean()
 
+        histories = {} if network.learnt else {"linear": self._linear(network, rows)}
         trained = nn.ModuleList([network, *[decoder] * network.learnt])
-        history = self._train(
+        histories["network"] = self._train(
             trained,
             rows,
             lambda some: loss(rows.train.z[some], y := rows.train.y[some], _signs(y)),
@@ -155,7 +157,25 @@ class Senn(Learner):
             "the self-explaining network",
         )
         return rows.model(
-            network, _report(network, rows, history, fixed), "coefficients", "concepts"
+            network, _report(network, rows, histories, fixed), "coefficients", "concepts"
+        )
+
+    def _linear(self, network: SelfExplaining, rows: "Rows") -> kit.History:
+        """Start from a ridge regression, which stays if the rows are too few for anything more."""
+        slopes = network.coefficients[-1].get_parameter("bias")
+
+        def loss(z: Tensor, y: Tensor) -> Tensor:
+            raw = F.linear(z, slopes.view(network.label.width, -1), network.intercept)
+            return rows.loss(raw, y).mean()
+
+        ridge = _RIDGE / len(rows.train.z)
+        return self._train(
+            nn.ParameterList([slopes, network.offset]),
+            rows,
+            lambda some: loss(rows.train.z[some], rows.train.y[some]) + ridge * slopes @ slopes,
+            lambda: loss(rows.held.z, rows.held.y),
+            "the linear model",
+            share=0.2,
         )
 
 
@@ -165,7 +185,7 @@ def _signs(y: Tensor) -> Tensor:
 
 
 def _report(
-    network: SelfExplaining, rows: "Rows", history: kit.History, signs: Tensor
+    network: SelfExplaining, rows: "Rows", histories: dict[str, kit.History], signs: Tensor
 ) -> FitReport:
     gaps = network.relative_gap(rows.held.z, signs)
     with torch.no_grad():
@@ -186,7 +206,7 @@ def _report(
         dims=("concept",),
         names=network.names,
         statistics=gw.tree.apply(Tensor.cpu, statistics),
-        histories={"network": history},
+        histories=histories,
         prototypes=prototypes,
         diagnostics={
             **rows.scores(parts.sum(2) + network.intercept),

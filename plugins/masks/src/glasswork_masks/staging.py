@@ -18,7 +18,7 @@ from glasswork_masks.search import Found, Search
 if TYPE_CHECKING:
     from glasswork_masks.dynamask import Dynamask
 
-_TOLERANCE, _ROUNDING = 0.04, 1e-9
+_ROUNDING = 1e-9
 
 
 def explain(method: "Dynamask", model: gw.Model, data: gw.Data) -> Mask:
@@ -27,33 +27,65 @@ def explain(method: "Dynamask", model: gw.Model, data: gw.Data) -> Mask:
     source = kit.Inputs.choose(model, x, method.inputs)
     axes = [tensor.ndim for tensor in source.tensors]
     source = kit.Inputs.choose(model, x, source.keys[axes.index(max(axes))])
+    _refuse_one_series(method, source)
     output = model.predict(x)
-    finite = output.isfinite().reshape(len(data), -1).all(1).cpu().numpy()
-    if len(wrong := data.get("ids")[~finite]):
-        raise gw.DataError(
-            f"The model's output is not finite for rows {gw.listing(wrong)}. Look there for "
-            "missing or infinite values."
-        )
-    readout = Readout.of(model, data, output, method.target)
+    kit.require_finite(output, data, "The outputs for rows")
+    real = _real_steps(source, output)
+    readout = Readout.of(model, data, output, method.target, real)
     (baseline,) = source.baselines(method.baseline, data, False)
     baseline = baseline[:, 0].expand_as(source.tensors[0])
     areas = cast(tuple[float, ...] | None, method.area)
-    tolerance = _TOLERANCE if method.tolerance is None else max(method.tolerance, _ROUNDING)
-    whole_support = areas is None and method.tolerance is None and not method.smoothness
+    tolerance = max(method.tolerance, _ROUNDING)
 
     def part(rows: slice) -> Mask:
         some = attrs.evolve(source, x=gw.tree.take(x, rows))
-        scene, axes = _scene(method, some, baseline[rows], readout.take(rows))
+        own = None if real is None else real[rows]
+        scene, axes = _scene(method, some, baseline[rows], readout.take(rows), own)
+        kit.require_finite(scene.effect, data.take(rows), "Fully perturbed, the outputs for rows")
         search = Search(scene, method.steps, method.smoothness, tolerance)
-        found = search.run(areas, whole_support, method.seed)
+        found = search.run(areas, method.minimal, method.seed)
         return _result(method, some, data.take(rows), scene, axes, found)
 
     return Mask.concat(list(model.in_batches(part, len(data), x)))
 
 
+def _entry(model: gw.Model) -> tuple[nn.Module | None, int | None]:
+    """Give the first layer with weights and, if it reads series, its number of features."""
+    entry = next((m for m in model.module.modules() if list(m.parameters(False))), None)
+    if isinstance(entry, nn.RNNBase):
+        return entry, entry.input_size
+    return entry, entry.in_channels if isinstance(entry, nn.Conv1d) else None
+
+
+def _refuse_one_series(method: "Dynamask", source: kit.Inputs) -> None:
+    (entry, width), shape = _entry(source.model), tuple(source.tensors[0].shape)
+    if isinstance(entry, nn.RNNBase) and shape[1:] == (width,) and method.time_axis is None:
+        raise gw.DataError(
+            f"x has shape {shape}, which looks like one series. Give an array of (rows, time, "
+            "features), such as x[None]."
+        )
+
+
+def _real_steps(source: kit.Inputs, output: Tensor) -> Tensor | None:
+    """Mark the (N, time) steps that are no padding, if another input is a mask or the lengths.
+
+    An integer input is a row's length if what follows that step does not change the output.
+    """
+    series = source.tensors[0]
+    real = kit.token_mask(source.x, torch.atleast_3d(series))
+    for leaf in gw.tree.leaves(source.x) if series.ndim == 3 else ():
+        if leaf.ndim == 1 and not leaf.is_floating_point():
+            after = torch.arange(series.shape[1], device=leaf.device) >= leaf[:, None]
+            changed = source.model.predict(source.swapped([series + after[..., None]]))
+            same = changed.isclose(output, 1e-6, 0).reshape(len(leaf), -1).all(1, keepdim=True)
+            if (padding := after & same).any():
+                real = ~padding
+    return real
+
+
 @torch.no_grad()
 def _scene(
-    method: "Dynamask", source: kit.Inputs, baseline: Tensor, readout: Readout
+    method: "Dynamask", source: kit.Inputs, baseline: Tensor, readout: Readout, real: Tensor | None
 ) -> tuple[Scene, tuple[str, ...]]:
     """Cut the model where needed, and perturb. Also names the axes of what is masked."""
     model, space, layer = source.model, source, method.layer
@@ -67,7 +99,8 @@ def _scene(
     axes = _axes(method, source, value, layer)
     layout = _layout(method, value, axes, model.hints.owners if encoded else None)
     x = layout.fold(value)
-    real = kit.token_mask(source.x, x)
+    if real is None or real.shape != x.shape[:2]:
+        real = kit.token_mask(source.x, x)
     present = x.isfinite() if real is None else x.isfinite() & real[..., None]
     if "token" in axes:
         present &= ~source.padding()[..., None]
@@ -102,15 +135,8 @@ def _axes(
         raise gw.DataError("There is one number a row, so nothing to mask. Is x one series?")
     if source.discrete and value.ndim == 3 and value.shape[:2] == source.tensors[0].shape:
         return ("token", "feature")
-    if layer is None and value.ndim == 2:
-        entry = next((m for m in model.module.modules() if list(m.parameters(False))), None)
-        width = getattr(entry, "input_size", getattr(entry, "in_channels", None))
-        if isinstance(entry, nn.RNNBase) and width == value.shape[1]:
-            raise gw.DataError(
-                f"x has shape {tuple(value.shape)}, which looks like one series. Pass x[None]."
-            )
-        if isinstance(entry, nn.RNNBase | nn.Conv1d) and width == 1:
-            return ("time",)
+    if layer is None and value.ndim == 2 and _entry(model)[1] == 1:
+        return ("time",)
     if layer is None or value.ndim == 2:
         return kit.axes_of(value, model)
     first = kit.sites(model, source.x, layer)[0].channels != -1
@@ -167,7 +193,7 @@ def _result(
         values = layout.unfold(layout.spread(mask) * scene.present)
     notes = {}
     if bool(scene.faint.any()):
-        notes["note"] = (
+        notes["caution"] = (
             "Where `effect` is near 0, perturbing everything hardly changes the output, so the "
             "mask says little. Try a wider blur, or perturbation='baseline'."
         )
