@@ -42,6 +42,12 @@ class Remote(Tensor):
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         return compute(func, args, kwargs or {})
 
+    def __deepcopy__(self, memo):
+        copied = self.detach().clone().requires_grad_(self.requires_grad)
+        return (
+            torch.nn.Parameter(copied, self.requires_grad) if "_is_param" in vars(self) else copied
+        )
+
     def as_subclass(self, cls):
         return self.held.as_subclass(cls)
 
