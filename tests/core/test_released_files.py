@@ -25,3 +25,11 @@ def test_format_1_results_hold_a_model_and_its_explanations():
 def test_format_1_weights_go_into_a_base():
     saved = gw.load(SAVED / "weights-1.glass", base=models.Recurrent())
     assert_close(saved["model"].predict(torch.ones(1, 2, 3)), saved["output"])
+
+
+def test_shards_and_their_summary():
+    shards = gw.Shards(SAVED / "shards-1")
+    assert shards.take([2, 0]).values.tolist() == [[6, -6], [2, -3]]
+    for summary in (shards.summary(), gw.load(SAVED / "summary-1.glass")):
+        assert summary.table["mean"].to_dict() == {"age": 4, "crp": -3}
+        assert summary.diagnostics["rows"] == 3

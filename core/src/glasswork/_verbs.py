@@ -78,7 +78,7 @@ class Explaining:
     def batch_rows(self) -> int:
         """Choose the rows of a batch, so that each of the executor's workers gets several."""
         rows, workers = self.model._batch_rows(self.data), getattr(self.executor, "workers", 1)
-        if workers > 1 and self.data.size is not None:
+        if isinstance(workers, int) and workers > 1 and self.data.size is not None:
             return min(rows, math.ceil(self.data.size / (_BATCHES_A_WORKER * workers)))
         return rows
 
