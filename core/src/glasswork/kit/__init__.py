@@ -8,6 +8,7 @@ from glasswork.kit._faster import faster
 from glasswork.kit._features import Features, channel_axis, pool, token_mask
 from glasswork.kit._inputs import Inputs
 from glasswork.kit._labels import Label
+from glasswork.kit._precision import wide
 from glasswork.kit._scores import concept_scores, ranking, score
 from glasswork.kit._site import Site, sites
 from glasswork.kit._synthetic import correlated_normal, random_mlp, random_spd
@@ -51,4 +52,5 @@ __all__ = [
     "sites",
     "token_mask",
     "train",
+    "wide",
 ]

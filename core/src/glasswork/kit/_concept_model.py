@@ -126,6 +126,12 @@ class ConceptModel(gw.Model, abc.ABC):
     def intervener(self, x: Any) -> Intervener:
         """Run the model up to its concepts on one batch, to intervene on it many times."""
 
+    def corrections(self, data: gw.Data, concepts: Any) -> Tensor:
+        """Read what `intervene` was given for these rows, as (N, W) values or NaN."""
+        if hasattr(concepts, "columns") and not data.streamed and len(concepts) == len(data):
+            data.replace(concepts=concepts)  # Refuses a frame whose index is in another order.
+        return self.concepts.parse(concepts, len(data))
+
     def intervene(self, x: Any, concepts: Any) -> Tensor:
         """Return the output `target`, had the concepts been as given.
 
@@ -133,9 +139,7 @@ class ConceptModel(gw.Model, abc.ABC):
         and NaN leave a concept alone, and a binary concept may be set to a probability.
         """
         data, model = gw.Data.of(x), self.isolated()
-        if hasattr(concepts, "columns") and not data.streamed and len(concepts) == len(data):
-            data.replace(concepts=concepts)  # Refuses a frame whose index is in another order.
-        values, parts, start = self.concepts.parse(concepts, len(data)), [], 0
+        values, parts, start = self.corrections(data, concepts), [], 0
         with torch.no_grad():
             for batch in model.batches(data):
                 rows = slice(start, start := start + len(batch))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import glasswork as gw
 from glasswork import kit
 from glasswork_attribution._gradients import Saliency, through_captum
-from glasswork_attribution._problem import Problem, Targeted, require_gradient, wide
+from glasswork_attribution._problem import Problem, Targeted, require_gradient
 
 _MOST_PREFIX_TOKENS = 8
 _CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
@@ -46,7 +46,7 @@ class GradCAM(Targeted):
         problem = Problem.of(inner, model, data)
         (gradient,) = problem.unflatten(through_captum(problem, "Saliency", abs=False))
         gradient = _maps(gradient.flatten(0, 1), layout, size).unflatten(0, gradient.shape[:2])
-        maps = wide(_maps(problem.space.tensors[0], layout, size))
+        maps = kit.wide(_maps(problem.space.tensors[0], layout, size))
         cam = torch.einsum("nkc,nc...->nk...", gradient.flatten(3).mean(-1), maps)
         mode = ("linear", "bilinear", "trilinear")[len(size) - 1]
         cam = nn.functional.interpolate(cam if self.signed else cam.relu(), size, mode=mode)

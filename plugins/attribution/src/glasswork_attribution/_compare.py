@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
+from glasswork import kit
 from glasswork_attribution._compose import SmoothGrad, explainers, flat_values, run
 from glasswork_attribution._game import Game, games, masked
-from glasswork_attribution._problem import Problem, wide
+from glasswork_attribution._problem import Problem
 from glasswork_attribution._removal import Ablation
 
 if TYPE_CHECKING:
@@ -193,7 +194,7 @@ def _probability(problem: Problem, points: Tensor, rows: Tensor, model: gw.Model
     if target.spec.kind in ("values", "embedding"):
         return problem.score(points, rows, model)
     output = model.forward(problem.space.swapped(problem.unflatten(points), rows))
-    return target.spec.probabilities(wide(output)).flatten(1).gather(1, target.index[rows])
+    return target.spec.probabilities(kit.wide(output)).flatten(1).gather(1, target.index[rows])
 
 
 def _randomised(model: gw.Model, seed: int) -> gw.Model:

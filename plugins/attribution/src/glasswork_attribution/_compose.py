@@ -12,7 +12,7 @@ import glasswork as gw
 from glasswork import kit
 from glasswork_attribution._gradients import Saliency
 from glasswork_attribution._paths import IntegratedGradients, standard_error
-from glasswork_attribution._problem import Attributor, Problem, Targeted, flatten, wide
+from glasswork_attribution._problem import Attributor, Problem, Targeted, flatten
 
 _MOST_NOISY_NUMBERS = 2_000_000
 
@@ -222,7 +222,9 @@ class Neuron(gw.Explainer):
             raise gw.SettingsError(
                 f"unit={self.unit!r} is not in an activation of shape {(*weights.shape[1:],)}."
             ) from error
-        weights = wide(weights * _real_positions(model, data, activation)).reshape(len(weights), -1)
+        weights = kit.wide(weights * _real_positions(model, data, activation)).reshape(
+            len(weights), -1
+        )
         weights = weights / weights.sum(1, keepdim=True).clamp(min=1)
         return run(
             self.explainer,

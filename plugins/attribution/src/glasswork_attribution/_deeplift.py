@@ -13,7 +13,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 import glasswork as gw
-from glasswork_attribution._problem import Contrastive, Problem, gradients, wide
+from glasswork import kit
+from glasswork_attribution._problem import Contrastive, Problem, gradients
 
 _ELEMENTWISE = {
     *("relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu", "mish"),
@@ -106,7 +107,7 @@ class DeepLift(Contrastive):
                     problem.score(start, rows)
                 rule.comparing = True
                 scores = problem.score(points, rows)
-            return gradients(scores, [points])[0] * wide(points.detach() - start).unsqueeze(1)
+            return gradients(scores, [points])[0] * kit.wide(points.detach() - start).unsqueeze(1)
 
         values = problem.zeros()
         for rows, found in problem.each(lambda rows: (rows, run(rows)), len(values)):

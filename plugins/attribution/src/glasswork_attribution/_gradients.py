@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
-from glasswork_attribution._problem import Attributor, Problem, require_gradient, wide
+from glasswork import kit
+from glasswork_attribution._problem import Attributor, Problem, require_gradient
 
 
 def through_captum(problem: Problem, method: str, **options: Any) -> Tensor:
@@ -24,7 +25,7 @@ def through_captum(problem: Problem, method: str, **options: Any) -> Tensor:
         engine = getattr(captum.attr, method)(total)
         points = problem.points[rows].requires_grad_()
         each = [engine.attribute(points, additional_forward_args=k, **options) for k in targets]
-        return wide(torch.stack(each, 1).detach())
+        return kit.wide(torch.stack(each, 1).detach())
 
     targets = range(problem.target.index.shape[1])
     return torch.cat(list(problem.each(run, len(problem.points))))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from glasswork import kit
-from glasswork_attribution._problem import Problem, gradients, wide
+from glasswork_attribution._problem import Problem, gradients
 
 # Keeps the weighted gradients of a half-precision model from underflowing.
 _GAIN = 64
@@ -77,7 +77,7 @@ class Line:
             points = self.problem.points.clone().requires_grad_()
             output = _last(self._through(layer, points))
             total = total + gradients((summed * output.unsqueeze(1)).sum(-1), [points])[0]
-        return total * wide(self.directions[0]).unsqueeze(1) / _GAIN
+        return total * kit.wide(self.directions[0]).unsqueeze(1) / _GAIN
 
 
 def _pick(tensor: Tensor, rows: Tensor) -> Tensor:

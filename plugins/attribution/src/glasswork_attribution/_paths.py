@@ -11,7 +11,7 @@ from torch import Tensor
 import glasswork as gw
 from glasswork import kit
 from glasswork_attribution._line import Line
-from glasswork_attribution._problem import Contrastive, Problem, gradients, wide
+from glasswork_attribution._problem import Contrastive, Problem, gradients
 
 _PANELS, _NODES, _PIECES = 4, 6, 3
 
@@ -161,7 +161,7 @@ class GradientShap(Contrastive):
             start, end = baseline[rows, which[sample]], points[rows]
             at = start.lerp(end, alphas[sample]).requires_grad_()
             (gradient,) = gradients(problem.score(at, rows, model), [at])
-            return rows, gradient * wide(end - start).unsqueeze(1)
+            return rows, gradient * kit.wide(end - start).unsqueeze(1)
 
         total = problem.zeros()
         squares = torch.zeros_like(total[..., 0])

@@ -163,7 +163,7 @@ class Problem:
     @functools.cached_property
     def at_points(self) -> Tensor:
         """The targets' scores for the rows, (N, K)."""
-        return wide(self.target.score(self.output))
+        return kit.wide(self.target.score(self.output))
 
     @functools.cached_property
     def at_baseline(self) -> Tensor:
@@ -172,7 +172,7 @@ class Problem:
         if baseline.stride(0) == 0 and len(gw.tree.leaves(self.space.x)) == len(self.space.slots):
             outputs = self.model.predict(self.space.swapped(self.unflatten(baseline[0])))
             each = [self.target.score(out.expand(rows, *out.shape)) for out in outputs]
-            return wide(torch.stack(each)).mean(0)
+            return kit.wide(torch.stack(each)).mean(0)
 
         def run(flat: Tensor) -> Tensor:
             return self.score(baseline[flat // count, flat % count], flat // count)
@@ -189,7 +189,7 @@ class Problem:
     def score(self, points: Tensor, rows: Tensor, model: gw.Model | None = None) -> Tensor:
         """Score (n, P) points that stand in for `rows` of the batch, in one pass. Gives (n, K)."""
         output = (model or self.model).forward(self.space.swapped(self.unflatten(points), rows))
-        return wide(self.target.score(output, rows))
+        return kit.wide(self.target.score(output, rows))
 
     def each(self, function: Callable[[Tensor], T], count: int) -> Iterator[T]:
         """Yield `function` of the numbers below `count`, as many at a time as suit one pass."""
@@ -202,7 +202,9 @@ class Problem:
     def zeros(self) -> Tensor:
         """Make (N, K, P) scores to add to."""
         rows, size = self.points.shape
-        return wide(self.points.new_zeros(())).new_zeros((rows, self.target.index.shape[1], size))
+        return kit.wide(self.points.new_zeros(())).new_zeros(
+            (rows, self.target.index.shape[1], size)
+        )
 
     def incompleteness(self, values: Tensor) -> dict[str, Tensor]:
         """Report how far the scores' sum is from the change of the output, and that change."""
@@ -258,11 +260,6 @@ def flatten(tensors: list[Tensor], start: int) -> Tensor:
     return flat[0] if len(flat) == 1 else torch.cat(flat, -1)
 
 
-def wide(tensor: Tensor) -> Tensor:
-    """Give at least single precision, for sums."""
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
-
-
 def require_gradient(scores: Tensor) -> None:
     """Refuse a model whose output does not come from its input through torch."""
     if not scores.requires_grad:
@@ -283,7 +280,7 @@ def gradients(scores: Tensor, leaves: list[Tensor]) -> list[Tensor]:
         for k in range(last + 1)
     ]
     return [
-        wide(torch.stack(g, 1) if last else g[0].unsqueeze(1)) for g in zip(*found, strict=True)
+        kit.wide(torch.stack(g, 1) if last else g[0].unsqueeze(1)) for g in zip(*found, strict=True)
     ]
 
 

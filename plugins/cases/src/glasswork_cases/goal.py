@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
-from glasswork_cases.space import wide
+from glasswork import kit
 
 
 def _scores(spec: gw.Output, output: Tensor) -> Tensor:
     """Give (N, ..., classes) numbers whose differences are log odds, or a regression's values."""
-    scores = wide(output).unsqueeze(1) if output.ndim == 1 else wide(output)
+    scores = kit.wide(output).unsqueeze(1) if output.ndim == 1 else kit.wide(output)
     if spec.kind == "values":
         return scores
     if spec.multilabel or scores.shape[-1] == 1:
@@ -77,7 +77,7 @@ class Goal:
         else:
             low, high = (-math.inf, 0.0) if leaves else (0.0, math.inf)
             words = "not {}" if leaves else "{}"
-        sizes = target.score(wide(output))[:, 0].abs()
+        sizes = target.score(kit.wide(output))[:, 0].abs()
         if values:
             sizes = sizes.clamp(
                 min=max([abs(end) for end in (low, high) if math.isfinite(end)] or [0])

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 import glasswork as gw
+from glasswork import kit
 from glasswork_cases.corpus import blocks
-from glasswork_cases.space import wide
 
 Blocks = list[tuple[Tensor, Tensor]]
 
@@ -51,7 +51,7 @@ def whole(gradients: Tensor) -> tuple[Tensor, Tensor]:
 
 def _block(layer: Any, slope: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
     """Give a layer's block, with channels and then the bias last, from its slope and input."""
-    slope, given, bias = wide(slope), wide(given), layer.bias is not None
+    slope, given, bias = kit.wide(slope), kit.wide(given), layer.bias is not None
     if isinstance(layer, nn.Linear):
         return slope, nn.functional.pad(given, (0, bias), value=1)
     (down, across), parts = layer.padding, []
@@ -235,7 +235,7 @@ class Differentiator:
         def alone(row: int) -> Tensor:
             some = slice(row, row + 1)
             found = self._plain(gw.tree.take(x, some), slopes[some], list(self.others))
-            return wide(torch.cat([gradient.flatten() for gradient in found]))
+            return kit.wide(torch.cat([gradient.flatten() for gradient in found]))
 
         if self._vectorised is not False and len(slopes) > 1:
             # vmap refuses a model that branches on its data, and misses an RNN's weights.
@@ -264,7 +264,7 @@ class Differentiator:
             return torch.cat([gradient.flatten() for gradient in found])
 
         with warnings.catch_warnings(action="ignore"):  # About operations that vmap loops over.
-            return wide(torch.func.vmap(one)(gw.tree.leaves(x), slopes)).detach()
+            return kit.wide(torch.func.vmap(one)(gw.tree.leaves(x), slopes)).detach()
 
 
 def _probe(output: Tensor) -> Tensor:

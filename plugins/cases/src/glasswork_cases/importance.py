@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
+from glasswork import kit
 from glasswork_cases.corpus import Roster, blocks
 from glasswork_cases.examples import Examples
 from glasswork_cases.gradients import (
@@ -21,7 +22,6 @@ from glasswork_cases.gradients import (
     whole,
 )
 from glasswork_cases.losses import Loss
-from glasswork_cases.space import wide
 
 if TYPE_CHECKING:
     from glasswork_cases.influence import ByGradients, Influence
@@ -233,7 +233,7 @@ class Preconditioned(Importance):
             output, back = self.stages[0][0].forward((part := piece.take(some)).x)
             root = self.loss.root(output, part)
             return gw.tree.concat(
-                [back(root(mix)) for mix in mixes[some].to(wide(output)).unbind(1)]
+                [back(root(mix)) for mix in mixes[some].to(kit.wide(output)).unbind(1)]
             )
 
         for rows, each, weights in self._groups(allowed, draw):

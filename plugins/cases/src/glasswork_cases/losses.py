@@ -10,7 +10,6 @@ from torch import Tensor
 import glasswork as gw
 from glasswork import kit
 from glasswork_cases.corpus import classes_of
-from glasswork_cases.space import wide
 
 _MOST_COUPLED = 256
 
@@ -111,12 +110,12 @@ class Loss:
     def slope(self, output: Tensor, rows: gw.Data, truth: Tensor | None) -> Tensor:
         """Differentiate each row's loss in its output."""
         kit.require_finite(output, rows, "The outputs for rows or corpus members")
-        leaf = wide(output).detach().requires_grad_()
+        leaf = kit.wide(output).detach().requires_grad_()
         return torch.autograd.grad(self._values(leaf, rows, truth).sum(), leaf)[0]
 
     def root(self, output: Tensor, rows: gw.Data) -> Callable[[Tensor], Tensor]:
         """Give the map from (N, rank) numbers e to R e, where R R' is the loss's curvature."""
-        leaf = wide(output).detach().requires_grad_()
+        leaf = kit.wide(output).detach().requires_grad_()
         if self.function is not None:
             return _custom_root(self._values(leaf, rows, None), leaf)
         if self.name != "cross-entropy":

@@ -11,7 +11,6 @@ import glasswork as gw
 from glasswork import kit
 from glasswork_cases.features import Features, as_array
 from glasswork_cases.goal import Goal
-from glasswork_cases.space import wide
 
 if TYPE_CHECKING:
     from glasswork_cases.counterfactual import Counterfactual
@@ -35,7 +34,7 @@ class Problem:
     def __init__(self, method: "Counterfactual", inputs: kit.Inputs, features: Features) -> None:
         self.inputs, self.sparsity, self.diversity = inputs, method.sparsity, method.diversity
         self.features, self.like = features, inputs.tensors[0]
-        self.flat = flat = wide(self.like).flatten(1)
+        self.flat = flat = kit.wide(self.like).flatten(1)
         self.fixed = self._marked(method.fixed, "fixed")
         low, high = self._cells(features.low).to(flat), self._cells(features.high).to(flat)
         low = torch.where(self._marked(method.increase, "increase"), low.maximum(flat), low)

@@ -6,10 +6,10 @@ import attrs
 import torch
 
 import glasswork as gw
+from glasswork import kit
 from glasswork_cases.corpus import Embedded, Latent, Roster, WithCorpus, blocks
 from glasswork_cases.examples import Examples
 from glasswork_cases.projections import project
-from glasswork_cases.space import wide
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -69,7 +69,9 @@ class SimplEx(Latent, WithCorpus):
             diagnostics["optimality_gap"] = found["gap"]
         mixtures = vectors + found["shift"]
         if space.vectors.sites:
-            errors = (wide(space.vectors.read(data.x, mixtures)[1]) - output).reshape(len(data), -1)
+            errors = (kit.wide(space.vectors.read(data.x, mixtures)[1]) - output).reshape(
+                len(data), -1
+            )
             diagnostics["output_error"] = errors.abs().amax(1)
         result = corpus.roster.examples(
             found["members"],

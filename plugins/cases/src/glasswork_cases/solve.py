@@ -13,7 +13,6 @@ from glasswork_cases.descent import descend, differentiable
 from glasswork_cases.features import Features
 from glasswork_cases.goal import Goal
 from glasswork_cases.problem import Problem
-from glasswork_cases.space import wide
 from glasswork_cases.tables import search
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def _reference(method: "Counterfactual", model: gw.Model, like: Tensor) -> Tenso
     if rows.size is not None and rows.size > most:
         rows = rows.take(np.linspace(0, rows.size - 1, most).round())
     for batch in model.batches(rows, None if method.layer or like.ndim > 2 else most):
-        parts.append(wide(_inputs(model, batch.x, method.layer).tensors[0]))
+        parts.append(kit.wide(_inputs(model, batch.x, method.layer).tensors[0]))
         if sum(map(len, parts)) >= most:
             break
     return gw.tree.pad(parts)
@@ -106,8 +105,8 @@ def solve(method: "Counterfactual", model: gw.Model, data: gw.Data) -> Counterfa
         **kit.logit_note(model, goal.target),
     }
     return Counterfactuals(
-        values=kept(wide(values)),
-        inputs=wide(like).to("cpu", copy=True),
+        values=kept(kit.wide(values)),
+        inputs=kit.wide(like).to("cpu", copy=True),
         valid=kept(valid),
         distance=kept(distances.sum(2).where(valid, torch.nan)),
         goals=goal.words,

@@ -4,15 +4,10 @@ from typing import Any, NamedTuple, Self
 
 import attrs
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import glasswork as gw
 from glasswork import kit
-
-
-def wide(tensor: Tensor) -> Tensor:
-    """Give at least single precision."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _through_input(layer: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -188,7 +188,7 @@ class ProbedModel(kit.ConceptModel):
                 edit did not converge.
         """
         data = gw.Data.of(x)
-        values = self._parse(data, concepts)
+        values = self.corrections(data, concepts)
         if values.isnan().all():
             return self.predict(data)
         found = self._apply(data, values, detailed=False)
@@ -211,7 +211,7 @@ class ProbedModel(kit.ConceptModel):
     def inspect(self, x: Any, concepts: Any) -> Intervention:
         """Intervene, and tell what that did to each row's concepts and prediction."""
         data = gw.Data.of(x)
-        values = self._parse(data, concepts)
+        values = self.corrections(data, concepts)
         found = {key: part.cpu() for key, part in self._apply(data, values, detailed=True).items()}
         before, after = (readable(self, found[key]) for key in ("before", "after"))
         return Intervention(
@@ -226,11 +226,6 @@ class ProbedModel(kit.ConceptModel):
             concepts_after=found["edited"],
             diagnostics={key: found[key] for key in ("moved", "converged")},
         )
-
-    def _parse(self, data: gw.Data, concepts: Any) -> Tensor:
-        if hasattr(concepts, "columns") and not data.streamed and len(concepts) == len(data):
-            data.replace(concepts=concepts)  # Refuses a frame whose index is in another order.
-        return self.concepts.parse(concepts, len(data))
 
     @torch.no_grad()
     def _apply(self, data: gw.Data, values: Tensor, *, detailed: bool) -> dict[str, Tensor]:

@@ -62,29 +62,6 @@ def usual_rate(parameters: list[nn.Parameter]) -> float:
     return min(2e-3 * math.sqrt(1e5 / max(sum(map(torch.numel, parameters)), 1)), 1e-2)
 
 
-class _Averaged(nn.Module):
-    """Parameters with their moving averages, which generalise better than any one step does."""
-
-    def __init__(self, parameters: list[nn.Parameter], steps: float) -> None:
-        super().__init__()
-        self.live = nn.ParameterList(parameters)
-        for i, parameter in enumerate(parameters):
-            self.register_buffer(f"average{i}", parameter.detach().clone())
-        self.pairs = list(zip(parameters, self.buffers(), strict=True))
-        self.rate = 1 / max(steps, 1)
-
-    def update(self) -> None:
-        for parameter, average in self.pairs:
-            average.lerp_(parameter, self.rate)
-
-    @torch.no_grad()
-    def swap(self) -> None:
-        for parameter, average in self.pairs:
-            kept = parameter.clone()
-            parameter.copy_(average)
-            average.copy_(kept)
-
-
 def tune(
     groups: list[tuple[list[nn.Parameter], float]],
     loss: Callable[[B], Iterable[Tensor]],
@@ -110,13 +87,10 @@ def tune(
         The history, and the held-out scores before and after.
     """
     parameters = [parameter for group, _ in groups for parameter in group]
-    averaged = _Averaged(parameters, steps)
     summaries, objectives = list[dict[str, float]](), list[float]()
 
     def validate() -> float:
-        averaged.swap()
         checked = check()
-        averaged.swap()
         summaries.append(checked.summary(outcome))
         objectives.append(checked.objective)
         # Few held-out rows cannot show a small fall, and their noise would stop all training.
@@ -131,14 +105,13 @@ def tune(
     smallest = min(parameters, key=torch.numel)
     rated = [{"params": group, "lr": rate} for group, rate in groups if group]
     history = kit.train(
-        averaged,
+        nn.ParameterList(parameters),
         step,
         batches,
         validate=validate,
         optimizer=torch.optim.AdamW(rated, weight_decay=0, fused=True),
-        after_step=averaged.update,
+        average=lambda _: 1 / max(steps, 1),
         **settings,
     )
-    averaged.swap()
     history = attrs.evolve(history, validation=tuple(objectives[1:]))
     return history, summaries[0], summaries[history.best]

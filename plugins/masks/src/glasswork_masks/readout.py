@@ -13,11 +13,6 @@ from glasswork import kit
 _NEVER = -1e9
 
 
-def wide(tensor: Tensor) -> Tensor:
-    """Give at least single precision."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 @attrs.frozen(eq=False)
 class Readout:
     """Reads values as they are, and classes as log-odds, which do not saturate.
@@ -83,7 +78,7 @@ class Readout:
 
     def __call__(self, output: Tensor, rows: Tensor) -> Tensor:
         """Give (R, outputs) numbers, 0 where they do not count, for copies of `rows`."""
-        value, chosen = wide(output), self.chosen[rows]
+        value, chosen = kit.wide(output), self.chosen[rows]
         if value.shape != chosen.shape:  # These rows were packed, and none is the longest.
             value = F.pad(value, (0, 0) * (value.ndim - 2) + (0, chosen.shape[1] - value.shape[1]))
         tiny = torch.finfo(value.dtype).tiny

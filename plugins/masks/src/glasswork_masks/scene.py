@@ -16,7 +16,7 @@ from torch.nn import functional as F
 import glasswork as gw
 from glasswork import kit
 from glasswork_masks.perturbations import blur
-from glasswork_masks.readout import Readout, wide
+from glasswork_masks.readout import Readout
 
 _PROBES, _ELEMENTS = 8, 4_000_000
 
@@ -40,7 +40,7 @@ class Layout:
     def fold(self, tensor: Tensor) -> Tensor:
         """Bring the tensor to the common form."""
         tensor = tensor[..., None] if self.channels is None else tensor.movedim(self.channels, -1)
-        return wide(tensor).reshape(len(tensor), -1, tensor.shape[-1]).contiguous()
+        return kit.wide(tensor).reshape(len(tensor), -1, tensor.shape[-1]).contiguous()
 
     def unfold(self, folded: Tensor) -> Tensor:
         """Bring it back."""

@@ -11,7 +11,7 @@ import glasswork as gw
 from glasswork import kit
 from glasswork_masks.mask import Mask
 from glasswork_masks.perturbations import blur, moving_mean
-from glasswork_masks.readout import Readout, wide
+from glasswork_masks.readout import Readout
 from glasswork_masks.scene import Layout, Scene
 from glasswork_masks.search import Found, Search
 
@@ -167,7 +167,7 @@ def _layout(
     width = 1 if channels is None else value.shape[channels]
     if owners is not None:
         spread = nn.functional.one_hot(torch.tensor(owners, device=value.device)).T
-        return Layout(value.shape[1:], channels, (1, len(spread)), spread.to(wide(value)))
+        return Layout(value.shape[1:], channels, (1, len(spread)), spread.to(kit.wide(value)))
     per = method.per or ("time" if {"token", "channel"} & set(axes) else "entry")
     cells = 1 if per == "feature" else value[0].numel() // width, 1 if per == "time" else width
     return Layout(value.shape[1:], channels, cells)
