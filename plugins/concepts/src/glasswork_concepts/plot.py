@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 import glasswork as gw
+from glasswork import kit
 
 if TYPE_CHECKING:
     from glasswork_concepts.activation_map import Map
@@ -20,7 +21,7 @@ _MOST_INPUTS, _LONGEST = 12, 40
 
 
 def _name(text: str) -> str:
-    return text if len(text) <= _LONGEST else f"{text[:14]}…{text[15 - _LONGEST :]}"
+    return kit.shorten(text, _LONGEST)
 
 
 def _best(merit: Any, top: int) -> Any:

@@ -5,6 +5,7 @@ import textwrap
 import numpy as np
 from matplotlib.figure import Figure
 
+from glasswork import kit
 from glasswork_symbolic.dynamics import DynamicsReport
 from glasswork_symbolic.metamodel import Metamodel
 
@@ -43,7 +44,7 @@ def metamodel(result: Metamodel, figure: Figure) -> None:
     for position, name in enumerate(names):
         low, middle, high = effects[name].quantile([0.05, 0.5, 0.95])
         slopes.plot([low, middle, high], [position] * 3, "C0o-", markevery=[1])
-    slopes.set_yticks(range(len(names)), [textwrap.shorten(n, 28, placeholder="…") for n in names])
+    slopes.set_yticks(range(len(names)), [kit.shorten(n, 28) for n in names])
     slopes.set(xlabel="per standard deviation", title="Slopes: 5%, median, 95%")
     slopes.margins(y=0.15)
 
