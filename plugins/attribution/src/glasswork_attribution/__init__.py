@@ -1,18 +1,18 @@
 """Feature attribution: which parts of an input a prediction rests on."""
 
 import glasswork as gw
-from glasswork_attribution._cam import GradCAM
-from glasswork_attribution._compare import Compare, Comparison
-from glasswork_attribution._compose import Ensemble, LabelFree, Neuron, SmoothGrad
-from glasswork_attribution._deeplift import DeepLift
-from glasswork_attribution._gradients import InputXGradient, Saliency
-from glasswork_attribution._paths import (
+from glasswork_attribution.cam import GradCAM
+from glasswork_attribution.compare import Compare, Comparison
+from glasswork_attribution.compose import Ensemble, LabelFree, Neuron, SmoothGrad
+from glasswork_attribution.deeplift import DeepLift
+from glasswork_attribution.gradients import InputXGradient, Saliency
+from glasswork_attribution.paths import (
     GradientShap,
     IntegratedGradients,
     LayerIntegratedGradients,
 )
-from glasswork_attribution._removal import Ablation, Occlusion
-from glasswork_attribution._surrogates import KernelShap, Lime, ShapleySampling
+from glasswork_attribution.removal import Ablation, Occlusion
+from glasswork_attribution.surrogates import KernelShap, Lime, ShapleySampling
 
 __all__ = [
     "Ablation",

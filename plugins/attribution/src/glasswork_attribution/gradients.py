@@ -8,7 +8,7 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._problem import Attributor, Problem, require_gradient
+from glasswork_attribution.problem import Attributor, Problem, require_gradient
 
 
 def through_captum(problem: Problem, method: str, **options: Any) -> Tensor:

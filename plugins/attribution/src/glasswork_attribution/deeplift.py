@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._problem import Contrastive, Problem, gradients
+from glasswork_attribution.problem import Contrastive, Problem, gradients
 
 _ELEMENTWISE = {
     *("relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu", "mish"),

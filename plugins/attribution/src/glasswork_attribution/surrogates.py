@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
-from glasswork_attribution import _designs
-from glasswork_attribution._designs import Design
-from glasswork_attribution._game import Coalitional, Game
+from glasswork_attribution import designs
+from glasswork_attribution.designs import Design
+from glasswork_attribution.game import Coalitional, Game
 
 _SMALL = 100_000
 _MOST_PLAYERS, _MOST_CELLS = 2048, 50_000_000
@@ -88,7 +88,7 @@ class KernelShap(_Regression):
         change = (game.full - game.empty).unsqueeze(-1)
         if game.players == 1:
             return change, torch.zeros_like(game.full)
-        design, scores = self._play(game, _designs.shapley)
+        design, scores = self._play(game, designs.shapley)
         ours, theirs = scores.chunk(2, -1)
         shares = change.new_tensor(design.present[: ours.shape[-1]].mean(1) - 0.5)
         values, residuals = _fit(design, (ours - theirs) / 2 - shares * change)
@@ -111,7 +111,7 @@ class Lime(_Regression):
 
     def solve(self, game: Game) -> tuple[Tensor, ...]:
         """Regress the scores. The fidelity is the weighted R squared."""
-        design, scores = self._play(game, _designs.lime, self.width, self.ridge)
+        design, scores = self._play(game, designs.lime, self.width, self.ridge)
         weights = scores.new_tensor(design.weights)
         scores = scores - (scores @ weights).unsqueeze(-1)
         values, residuals = _fit(design, scores)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._line import Line
-from glasswork_attribution._problem import Contrastive, Problem, gradients
+from glasswork_attribution.line import Line
+from glasswork_attribution.problem import Contrastive, Problem, gradients
 
 _PANELS, _NODES, _PIECES = 4, 6, 3
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._game import Coalitional, Game, masked
-from glasswork_attribution._problem import Contrastive, Problem
+from glasswork_attribution.game import Coalitional, Game, masked
+from glasswork_attribution.problem import Contrastive, Problem
 
 _MOST_WINDOWS = 100_000
 

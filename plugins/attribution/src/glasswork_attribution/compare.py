@@ -10,10 +10,10 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._compose import SmoothGrad, explainers, flat_values, run
-from glasswork_attribution._game import Game, games, masked
-from glasswork_attribution._problem import Problem
-from glasswork_attribution._removal import Ablation
+from glasswork_attribution.compose import SmoothGrad, explainers, flat_values, run
+from glasswork_attribution.game import Game, games, masked
+from glasswork_attribution.problem import Problem
+from glasswork_attribution.removal import Ablation
 
 if TYPE_CHECKING:
     import pandas as pd

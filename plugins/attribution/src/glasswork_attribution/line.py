@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from glasswork import kit
-from glasswork_attribution._problem import Problem, gradients
+from glasswork_attribution.problem import Problem, gradients
 
 # Keeps the weighted gradients of a half-precision model from underflowing.
 _GAIN = 64

@@ -10,9 +10,9 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._gradients import Saliency
-from glasswork_attribution._paths import IntegratedGradients, standard_error
-from glasswork_attribution._problem import Attributor, Problem, Targeted, flatten
+from glasswork_attribution.gradients import Saliency
+from glasswork_attribution.paths import IntegratedGradients, standard_error
+from glasswork_attribution.problem import Attributor, Problem, Targeted, flatten
 
 _MOST_NOISY_NUMBERS = 2_000_000
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._gradients import Saliency, through_captum
-from glasswork_attribution._problem import Problem, Targeted, require_gradient
+from glasswork_attribution.gradients import Saliency, through_captum
+from glasswork_attribution.problem import Problem, Targeted, require_gradient
 
 _MOST_PREFIX_TOKENS = 8
 _CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)

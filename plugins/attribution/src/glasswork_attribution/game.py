@@ -12,7 +12,7 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution._problem import Contrastive, Problem, flatten
+from glasswork_attribution.problem import Contrastive, Problem, flatten
 
 _GRID, _MOST_SINGLE, _SEGMENTS = 7, 256, 16
 _MOST_SCORES = 4_000_000
