@@ -14,7 +14,7 @@ from glasswork.kit._site import Site, sites
 from glasswork.kit._synthetic import correlated_normal, random_mlp, random_spd
 from glasswork.kit._table import TableEncoder, check_table
 from glasswork.kit._text import shorten
-from glasswork.kit._training import History, minibatches, seeded, train
+from glasswork.kit._training import History, minibatches, minimise, seeded, train
 from glasswork.kit._vectors import Ending, Vectors
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "faster",
     "logit_note",
     "minibatches",
+    "minimise",
     "pool",
     "random_mlp",
     "random_spd",
