@@ -1,6 +1,7 @@
 """The difference of two Models, as a Model."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,9 +14,10 @@ from glasswork._columns import Columns
 from glasswork._errors import LayerError, ModelError, listing
 from glasswork._forward import Call, Preprocessor, Route, Watcher
 from glasswork._hints import Hints
-from glasswork._layers import Proceed, activation, intercept
-from glasswork._model import Body, Model
+from glasswork._layers import Proceed, activation, intercept, until_stopped
+from glasswork._model import Model
 from glasswork._outputs import Kind, Output
+from glasswork._plan import CUTS
 from glasswork._saveable import saveable
 from glasswork._wrap import wrap
 
@@ -77,7 +79,7 @@ def _columns(a: Columns | None, b: Columns | None) -> Columns | None:
                 f"The models know different levels of the column {name!r}: "
                 f"{ours.get(name, 'none')} against {theirs.get(name, 'none')}."
             )
-    return a or b
+    return a if type(a) is Columns else b or a  # A subclass may take levels that Columns refuses.
 
 
 def _hints(a: Hints, b: Hints) -> Hints:
@@ -131,10 +133,6 @@ class Fork(nn.Module):
         return {name: step(tree.apply(Tensor.clone, x)) for name, step in steps.items()}
 
 
-class _Reached(BaseException):
-    """Ends a side's pass at its half of a joint layer."""
-
-
 @saveable("glasswork.side")
 @attrs.frozen(eq=False)
 class Side:
@@ -153,8 +151,13 @@ class Side:
         layers = {name: getattr(model.hints, name) for name in _JOINTS}
         return cls(model.call, output.select, output.kind, output.multilabel, layers)
 
-    def run(self, module: nn.Module, x: Any, joint: str | None = None, answer: Any = None) -> Any:
-        """Run on a copy of `x`. `answer(output)` replaces what this half of a joint returns."""
+    def run(
+        self, module: nn.Module, x: Any, joint: str | None, answer: Any, unseen: bool = False
+    ) -> Any:
+        """Run on a copy of `x`. `answer(output)` replaces what this half of a joint returns.
+
+        An `unseen` pass goes past whatever watches the layers, for which a side runs only once.
+        """
         x, route = tree.apply(Tensor.clone, x), Route(None, self.call, {})
         if joint is None:
             return route.returned(module, x)
@@ -164,10 +167,9 @@ class Side:
             named = found[-1] if found else None
         inputs = [leaf.untyped_storage() for leaf in tree.leaves(x)]
 
-        def handler(name: str, _: Proceed, arguments: Any) -> Any:
-            # Past the handlers of the split, for which these two passes are one.
-            layer, given = layers[name], tree.leaves(arguments)
-            output = type(layer)._call_impl(layer, *arguments[0], **arguments[1])
+        def handler(name: str, proceed: Proceed, arguments: Any) -> Any:
+            layer, given, (args, kwargs) = layers[name], tree.leaves(arguments), arguments
+            output = type(layer)._call_impl(layer, *args, **kwargs) if unseen else proceed()
             looks_up = joint == "embedding" and not named and isinstance(layer, nn.Embedding)
             if inputs and (name == named or (looks_up and given[0].untyped_storage() in inputs)):
                 inputs.clear()  # Only the first such call counts.
@@ -180,15 +182,12 @@ class Side:
     def until(self, module: nn.Module, x: Any, joint: str) -> Tensor:
         """Give this half of a joint layer's activation."""
 
-        def stop(output: Any) -> None:
-            raise _Reached(tree.leaves(output)[activation(output) or 0])
+        def run(stop: Callable[[Any], Any]) -> None:
+            self.run(module, x, joint, stop, unseen=True)
+            raise LayerError(f"One of the two models has no {joint}. Name a layer, with layer=.")
 
-        try:
-            self.run(module, x, joint, stop)
-        except _Reached as reached:
-            value: Tensor = reached.args[0]
-            return value
-        raise LayerError(f"One of the two models has no {joint}. Name a layer of one, with layer=.")
+        output = until_stopped(run)
+        return tree.leaves(output)[activation(output) or 0]
 
 
 @saveable("glasswork.subtraction")
@@ -201,8 +200,8 @@ class Subtraction:
         probabilities: Whether both are converted first.
         shared: Whether they are outputs of one pass.
         forked: Whether the input comes from a `Fork`.
-        joint: The layer at which both sides are cut together, in the halves of such a split.
-        axis: That layer's channels.
+        joint: A layer that always joins both sides. Otherwise one does while a split cuts there.
+        axis: The channels of the feature map.
         meanings: Each side's kind and whether it is multilabel, once a pass has shown them.
     """
 
@@ -232,12 +231,14 @@ class Subtraction:
             raise ModelError("Each side has its own preprocess=, so load it with base=a - b.")
         modules = [module if self.shared else module[name] for name in _SIDES]
         inputs = [x[name] if self.forked else x for name in _SIDES]
-        answers = self._joined(module, inputs, self.joint) if self.joint else (None, None)
+        cut = (name for name in _JOINTS if not self.shared and module[name] in CUTS.get())
+        joint = next(cut, self.joint)
+        answers = self._joined(module, inputs, joint) if joint else (None, None)
         watcher, values, returned = Watcher(), list[Tensor](), None
         with contextlib.nullcontext() if self.meanings else watcher:
             for side, part, given, answer in zip(self.sides, modules, inputs, answers, strict=True):
                 if not (self.shared and values):
-                    returned = side.run(part, given, self.joint, answer)
+                    returned = side.run(part, given, joint, answer)
                 values.append(Output(side.select).read(returned, tree.count(x)))
         if not self.meanings:
             seen = zip(self.sides, map(watcher.meaning, modules, values), strict=True)
@@ -262,7 +263,7 @@ class Subtraction:
         """Pass both sides' activations, channel after channel, through the joint layer."""
         sides = zip(self.sides, _SIDES, inputs, strict=True)
         parts = [side.until(module[name], given, joint) for side, name, given in sides]
-        axis = self.axis
+        axis = self.axis if joint == "feature_map" else -1
         if len({part.movedim(axis, -1).shape[:-1] for part in parts}) > 1:
             shapes = " and ".join(str(tuple(part.shape[1:])) for part in parts)
             raise LayerError(f"Cannot join a {joint} of shapes {shapes}. Choose one, with layer=.")
@@ -273,7 +274,7 @@ class Subtraction:
             tensors[activation(output) or 0] = half.clone()
             return tree.rebuild(output, tensors)
 
-        return [lambda output, half=half: answer(half, output) for half in halves]  # type: ignore[misc]
+        return [functools.partial(answer, half) for half in halves]
 
 
 def _probabilities(value: Tensor, kind: Kind, multilabel: bool) -> Tensor:
@@ -285,17 +286,10 @@ def _probabilities(value: Tensor, kind: Kind, multilabel: bool) -> Tensor:
 @saveable("glasswork.difference")
 @attrs.frozen(eq=False, repr=False, slots=False)
 class Difference(Model):
-    """One model's output less another's."""
+    """One model's output less another's. `"embedding"` and `"feature_map"` cut both at once."""
 
-    def output(self, name: str) -> Model:
-        """Return the only output."""
-        super().output(name)
-        return self
-
-    def split(self, layer: str) -> tuple[Body, Model]:
-        """Cut one side, or both at once at `"embedding"` or `"feature_map"`."""
-        if not isinstance(self.call, Subtraction) or self.call.shared or layer not in _JOINTS:
-            return super().split(layer)
-        first = layer == "feature_map" and self.hints.layout == "channels_first"
-        joined = attrs.evolve(self.call, joint=layer, axis=1 if first else -1)
-        return self.remember(layer, lambda: self.recast(Model, call=joined).split(layer))
+    def __attrs_post_init__(self) -> None:
+        if isinstance(self.call, Subtraction):
+            axis = 1 if self.hints.layout == "channels_first" else -1
+            if axis != self.call.axis:
+                object.__setattr__(self, "call", attrs.evolve(self.call, axis=axis))

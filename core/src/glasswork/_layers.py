@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import attrs
 import torch
@@ -79,6 +79,24 @@ def intercept(layers: Mapping[str, nn.Module], handler: Handler) -> Iterator[Non
         for name, layer in layers.items():
             install(name, layer)
         yield
+
+
+class _Stopped(BaseException):
+    """Ends a pass. Not an Exception, so that the model's code cannot swallow it."""
+
+
+def until_stopped(run: Callable[[Callable[[Any], NoReturn]], Any]) -> Any:
+    """Call `run(stop)`, which `stop(value)` ends early. Give that value, or else what it gives."""
+
+    def stop(value: Any) -> NoReturn:
+        raise _Stopped(run, value)
+
+    try:
+        return run(stop)
+    except _Stopped as stopped:
+        if stopped.args[0] is not run:  # It ends a pass around this one.
+            raise
+        return stopped.args[1]
 
 
 # After one of these, Python code can branch on a tensor's contents.

@@ -6,6 +6,7 @@ it. Small passes find out which is which, and where each tensor keeps its rows.
 """
 
 from collections.abc import Callable, Hashable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import attrs
@@ -18,6 +19,7 @@ from glasswork._forward import Route
 from glasswork._layers import Flow, Handler, Proceed, activation, check_calls, intercept, locate
 
 PROBE_ROWS = [1, 0, 1]
+CUTS: ContextVar[tuple[nn.Module, ...]] = ContextVar("Where the running pass is cut", default=())
 
 
 class Diverged(BaseException):
@@ -159,8 +161,12 @@ class Cut:
                 inside = False
 
         layers = {name: self.module.get_submodule(name) for name in {*watched, self.name}}
-        with intercept(layers, handler):
-            outputs = self.route(self.module, x)
+        earlier = CUTS.set((*CUTS.get(), layers[self.name]))
+        try:
+            with intercept(layers, handler):
+                outputs = self.route(self.module, x)
+        finally:
+            CUTS.reset(earlier)
         check_calls(self.address, self.call, calls)
         return outputs
 

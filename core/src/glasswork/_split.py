@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from glasswork import tree
 from glasswork._errors import DataError, ForwardError, LayerError, ModelError
 from glasswork._forward import Route
-from glasswork._layers import Proceed, activation
+from glasswork._layers import Proceed, activation, until_stopped
 from glasswork._plan import (
     PROBE_ROWS,
     Cut,
@@ -86,10 +86,6 @@ class State:
         return tree.concat(states)
 
 
-class _Reached(BaseException):
-    """Ends a pass at the cut."""
-
-
 def _fresh(x: Any) -> Any:
     return tree.apply(Tensor.clone, x)
 
@@ -129,20 +125,19 @@ def _record(cut: Cut, plan: Plan, x: Any) -> State:
         outputs.append([t.clone() if slot.kept else t.new_empty(0) for slot, t in pairs])
         return output
 
-    def at_cut(proceed: Proceed) -> None:
+    def at_cut(proceed: Proceed) -> Any:
         if plan.steps is not None and _next(steps, cut.name) is not plan.steps[-1]:
             raise Diverged
-        outputs.append(proceed())
-        raise _Reached(cut)
+        return proceed()
 
+    names = [step.name for step in plan.steps or ()]
     try:
-        cut.run(_fresh(x), [step.name for step in plan.steps or ()], before, at_cut)
+        last = until_stopped(
+            lambda stop: cut.run(_fresh(x), names, before, lambda proceed: stop(at_cut(proceed)))
+        )
     except Diverged:
         return _record(cut, plan.plain(), x)
-    except _Reached as reached:
-        if reached.args[0] is not cut:  # This body has itself been split.
-            raise
-    return _assemble(plan, outputs, x)
+    return _assemble(plan, [*outputs, last], x)
 
 
 def _replay(cut: Cut, state: State) -> dict[str, Tensor]:

@@ -209,10 +209,10 @@ def test_projections_add_up_to_one(case, settings):
     assert result.projections[0].plot(row=0).axes
 
 
-def test_projections_say_why_a_difference_of_table_models_has_none():
+def test_projections_reach_the_categories_of_a_difference():
     (a, x, corpus), (b, _, _) = table_model(), table_model()
-    with pytest.raises(gw.ModelError, match=r"projections=True .* difference of two models"):
-        simplex(x, corpus, a - b, projections=True)
+    sums = simplex(x, corpus, a - b, projections=True).diagnostics["projection_sum"]
+    assert sums == pytest.approx(torch.ones(3), abs=0.01)
 
 
 def test_a_mixture_at_the_baseline_has_no_projections():

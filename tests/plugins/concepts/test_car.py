@@ -2,6 +2,7 @@
 
 import attrs
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import glasswork as gw
+from glasswork import kit
 from tests.plugins.concepts.cases import planted, rows, shapes_of, trained
 
 
@@ -135,3 +137,21 @@ def test_a_gpu_gives_the_same(method):
     here, there = (gw.explain(method, planted().to(d), rows()) for d in ("cpu", "cuda"))
     for name in attrs.fields_dict(type(here)).keys() & {"values", "coordinates"}:
         assert_close(getattr(there, name), getattr(here, name), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_gradients_reach_the_categories_through_the_density_of_a_difference(side):
+    frame = pd.DataFrame({"age": np.linspace(20, 80, 30), "sex": ["f", "m", "x"] * 10})
+    data, models = gw.Data(frame, concepts={"old": frame.age > 50}), {}
+    for name in ("left", "right"):
+        table = kit.TableEncoder.fit(frame)
+        module = nn.Sequential(table, nn.Linear(table.width, 5), nn.Tanh(), nn.Linear(5, 1))
+        models[name] = gw.Model(module, columns=table.columns, hints=table.hints("0"))
+
+    def scores(model, layer):
+        density = gw.explain("car", model, data, layer=layer).density(model)
+        return gw.explain("integrated_gradients", density, frame[:4], steps=8).values
+
+    expected = scores(models[side], "2")
+    assert expected.all()
+    assert_close(scores(models["left"] - models["right"], f"{side}.2"), expected)

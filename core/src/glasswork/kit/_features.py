@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import glasswork as gw
-from glasswork._layers import intercept, locate
+from glasswork._layers import intercept, locate, until_stopped
 
 _WIDTHS = {  # The attribute that holds a layer's width, and the axis on which that width lies.
     **dict.fromkeys(("out_channels", "num_features", "num_channels"), 1),
@@ -51,10 +51,6 @@ def channel_axis(value: Tensor, earlier: list[nn.Module]) -> int:
                 if width == value.shape[candidate]:
                     return candidate
     return 1 if value.ndim > 3 else -1
-
-
-class _Reached(BaseException):
-    """Ends a pass at the cut."""
 
 
 @gw.saveable("glasswork.reader")
@@ -163,19 +159,16 @@ class Features(nn.Module):
         name, wanted = locate(self.backbone, self.layer)
         calls = iter(range(wanted or 0, -1, -1))
 
-        def stop(_: str, proceed: Callable[[], Any], arguments: Any) -> Any:
-            if next(calls):
-                return proceed()
-            tensors = gw.tree.leaves(arguments if self.before else proceed())
-            raise _Reached(next((t for t in tensors if t.is_floating_point()), tensors[0]))
+        def run(stop: Callable[[Any], Any]) -> None:
+            def handler(_: str, proceed: Callable[[], Any], arguments: Any) -> Any:
+                return proceed() if next(calls) else stop(arguments if self.before else proceed())
 
-        try:
-            with intercept({name: self.backbone.get_submodule(name)}, stop):
+            with intercept({name: self.backbone.get_submodule(name)}, handler):
                 model.forward(x)
-        except _Reached as reached:
-            value: Tensor = reached.args[0]
-            return value
-        raise gw.LayerError(f"Layer {self.layer!r} did not run on this input.")
+            raise gw.LayerError(f"Layer {self.layer!r} did not run on this input.")
+
+        tensors = gw.tree.leaves(until_stopped(run))
+        return next((t for t in tensors if t.is_floating_point()), tensors[0])
 
     def forward(self, x: Any) -> Tensor:
         """Map prepared inputs to (N, width)."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import attrs
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import glasswork as gw
+from glasswork._layers import until_stopped
 from glasswork.kit._features import channel_axis
 from glasswork.kit._site import Site, module_of
 
@@ -76,10 +78,6 @@ def _sources(calls: list[gw.LayerCall], x: Any) -> list[tuple[str, set[str]]]:
     return [(name, own - {"input"} or own) for name, own in found]  # A mask is no path.
 
 
-class _Reached(BaseException):
-    """Ends a pass once the last site is read."""
-
-
 def _copied(_: nn.Module, __: Any, output: Any) -> Any:
     return gw.tree.apply(Tensor.clone, output)
 
@@ -113,19 +111,18 @@ class Vectors:
         """Give the vectors, inside a Model's `call`."""
         sites, found = {site.layer: site for site in self.sites}, {}
 
-        def keep(name: str, value: Tensor) -> None:
+        def keep(stop: Callable[[Any], Any], name: str, value: Tensor) -> None:
             value = sites[name].rows_first(value, gw.tree.count(x))
             found[name] = sites[name].vectors(x, value, self.pool)
             if len(found) == len(sites):
-                raise _Reached(found)
+                stop(None)
 
-        try:
-            outputs = self.model.tap(x, list(sites), keep, module)[0]
-        except _Reached as reached:
-            if reached.args[0] is not found:  # The model is itself made of vectors.
-                raise
+        tapped = until_stopped(
+            lambda stop: self.model.tap(x, list(sites), functools.partial(keep, stop), module)
+        )
+        if sites:
             return torch.cat([found[name] for name in sites], 1)
-        return self._of_output(x, next(iter(outputs.values())))
+        return self._of_output(x, next(iter(tapped[0].values())))
 
     def _of_output(self, x: Any, output: Tensor) -> Tensor:
         return Site("", channels=channel_axis(output, [])).vectors(x, output, self.pool)

@@ -73,8 +73,8 @@ def project(
         except gw.ModelError as error:
             raise gw.ModelError(
                 "projections=True needs gradients in the inputs. Categories and tokens have them "
-                "through one model's table encoder or embedding, but not through scikit-learn or "
-                f"a difference of two models. Integrated gradients said: {error}"
+                "through a table encoder or an embedding, but not through scikit-learn. "
+                f"Integrated gradients said: {error}"
             ) from error
     joined: Any = parts[0].concat(parts)
     numbered = torch.arange(len(owners), device="cpu")
