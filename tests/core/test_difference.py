@@ -230,3 +230,10 @@ def test_what_tuning_changed_in_a_text_model():
 def test_on_a_gpu():
     effect = values() - values(preprocess=nn.Linear(4, 4))
     assert_close(effect.to("cuda").predict(X).cpu(), effect.predict(X), atol=1e-4, rtol=1e-3)
+
+
+def test_a_difference_of_single_logits_is_named_for_the_second_class():
+    a, b = (gw.wrap(net(), classes=["well", "ill"]) for _ in range(2))
+    (effect := a - b).predict(X)
+    assert effect.classes == ("ill",)
+    assert gw.explain("saliency", a - b, X[:1], layer="left.1").labels == [["ill"]]

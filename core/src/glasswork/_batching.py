@@ -10,7 +10,7 @@ from torch import Tensor
 
 from glasswork import tree
 from glasswork._errors import ForwardError
-from glasswork._outputs import Kind
+from glasswork._outputs import Output
 from glasswork._progress import progress
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def rows_for(x: Any, elements: int | None = None) -> int:
 class Observed:
     """What passes have shown about a model. Keyed by output name, or by the shapes of a row."""
 
-    meanings: dict[str, tuple[Kind, bool]] = attrs.Factory(dict)
+    outputs: dict[str, Output] = attrs.Factory(dict)
     largest: dict[Hashable, int] = attrs.Factory(dict)
     limits: dict[Hashable, int] = attrs.Factory(dict)
 

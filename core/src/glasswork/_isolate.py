@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from glasswork._errors import ModelError
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -33,10 +36,11 @@ def duplicate(module: nn.Module, convert: Convert) -> nn.Module:
     return _Copier(convert, convert, _HOOKS).run(module)
 
 
-def view(module: nn.Module, *, gradients: bool = False) -> nn.Module:
+def view(module: nn.Module, *, gradients: bool = False, batched: bool = True) -> nn.Module:
     """Copy a module's structure in eval mode, sharing its weights.
 
-    Gradients reach the original parameters only if `gradients` is set.
+    Gradients reach the original parameters only if `gradients` is set. `batched` says that a pass
+    may hold several rows.
     """
     copier = _Copier(_same if gradients else _shared, Tensor.clone, _PASS_HOOKS)
     copied = copier.run(module)
@@ -48,6 +52,12 @@ def view(module: nn.Module, *, gradients: bool = False) -> nn.Module:
         if isinstance(twin, torch.jit.ScriptModule):
             del state["training"]
             twin.eval()
+        elif isinstance(twin, _BatchNorm):
+            if batched and state["_buffers"]["running_mean"] is None:
+                raise ModelError(
+                    "A BatchNorm layer keeps no running statistics, so a row's output depends on "
+                    "the other rows. To run each alone, use gw.wrap(model, batch_size=1)."
+                )
         elif isinstance(twin, nn.RNNBase):
             # cuDNN has no backward pass in eval mode; without dropout the two modes are the same.
             state.update(training=True, dropout=0.0)
@@ -61,6 +71,7 @@ def view(module: nn.Module, *, gradients: bool = False) -> nn.Module:
 
 
 _SPECIAL = (
+    _BatchNorm,
     torch.jit.ScriptModule,
     nn.RNNBase,
     nn.TransformerEncoder,

@@ -87,7 +87,8 @@ class Model:
         """Return a view that shares the weights, on whose `module` hooks may be set freely."""
         if self._role == "view":
             return self
-        module = _isolate.view(self.module, gradients=self._role == "trainable")
+        trains, batched = self._role == "trainable", self.batch_size != 1
+        module = _isolate.view(self.module, gradients=trains, batched=batched)
         inside = self.transform
         inside = _isolate.view(inside) if isinstance(inside, nn.Module) else inside
         return attrs.evolve(self, module=module, transform=inside, role="view")
@@ -136,12 +137,7 @@ class Model:
     @property
     def spec(self) -> Output:
         """The default output. An undeclared `kind` is filled in once a pass has shown it."""
-        name, output = next(iter(self.outputs.items()))
-        if output.kind is not None or name not in self._observed.meanings:
-            return output
-        kind, multilabel = self._observed.meanings[name]
-        multilabel = multilabel if output.multilabel is None else output.multilabel
-        return attrs.evolve(output, kind=kind, multilabel=multilabel)
+        return self._observed.outputs.get(*next(iter(self.outputs.items())))
 
     @property
     def kind(self) -> Kind | None:
@@ -186,7 +182,7 @@ class Model:
         elif items:
             raise DataError(
                 "x holds texts or images, which this model cannot read. Give its tokenizer, "
-                "processor or transform to gw.wrap, as preprocess=."
+                "processor or transform to gw.wrap, as preprocess=. If x is a path, read the file."
             )
         layers = self.module.modules()
         x = as_tensors(x, self.columns, lambda: any(isinstance(m, _EMBEDDINGS) for m in layers))
@@ -226,7 +222,7 @@ class Model:
         with Watcher() as watcher:
             returned = route.returned(model.module, x)
             value = output.read(returned, rows)
-        observed.meanings[name] = watcher.meaning(model.module, value)
+        observed.outputs[name] = output.settled(value, *watcher.meaning(model.module, value))
         inputs = max(leaf.numel() for leaf in tree.leaves(x))
         observed.largest[key] = max(watcher.largest, inputs) // rows
         return returned, value

@@ -95,15 +95,30 @@ class Output:
             )
         return found[(usual or keys)[0]] if keys else returned
 
+    def settled(self, output: Tensor, kind: Kind, multilabel: bool) -> "Output":
+        """Fill in what a pass has shown: its `output`, and the kind of its last operation."""
+        if self.kind is None:
+            many = multilabel if self.multilabel is None else self.multilabel
+            return attrs.evolve(self, kind=kind, multilabel=many)
+        # A lone value, unlike a logit, has no opposite class. It speaks of the second of two.
+        lone = self.kind == "values" and (output.ndim == 1 or output.shape[-1] == 1)
+        names = self.classes or ()
+        return attrs.evolve(self, classes=names[1:]) if lone and len(names) == 2 else self
+
     def probabilities(self, output: Tensor) -> Tensor:
-        """Convert to class probabilities, (N, ..., classes). One logit gives two columns."""
+        """Convert to class probabilities, (N, ..., classes). One logit gives two columns.
+
+        A segmentation, (N, classes, height, ...), keeps its shape.
+        """
         if self.kind in ("values", "embedding"):
             raise ModelError(f"This output is of kind {self.kind!r}, so it has no probabilities.")
         single = output.ndim == 1 or output.shape[-1] == 1
         if self.kind == "log_probabilities":
             output = output.exp()
         elif self.kind != "probabilities":
-            output = output.sigmoid() if single or self.multilabel else output.softmax(-1)
+            axis = 1 if output.ndim > 3 else -1
+            apart = single or self.multilabel or output.shape[axis] == 1
+            output = output.sigmoid() if apart else output.softmax(axis)
         if single:
             output = output.unsqueeze(-1) if output.ndim == 1 else output
             return torch.cat([1 - output, output], -1)

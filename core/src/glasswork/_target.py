@@ -62,17 +62,12 @@ class Target:
         if target is not None and targets is not None:
             raise SettingsError("Give target= or targets=, not both.")
         output = model.predict(data.x) if output is None else output.detach()
-        spec = model.spec
-        if spec.kind is None:  # The output came from elsewhere, such as a cache.
-            model.forward(data.take(slice(1)).x)
-            spec = model.spec
-        scores = _per_class(spec, output)
+        if model.kind is None or _misnamed(model.spec, output):
+            model.forward(data.take(slice(1)).x)  # The output came from elsewhere, such as a head.
+            if problem := _misnamed(model.spec, output):
+                raise SettingsError(problem)
+        spec, scores = model.spec, _per_class(model.spec, output)
         rows, shape = len(scores), tuple(scores.shape[1:])
-        classes = shape[0 if len(shape) > 2 else -1]  # A segmentation has its classes first.
-        if spec.kind == "values" and classes == 1 and spec.classes and len(spec.classes) == 2:
-            spec = attrs.evolve(spec, classes=spec.classes[1:])  # A difference of single logits.
-        if spec.classes and len(spec.classes) != classes:
-            raise SettingsError(f"classes has {len(spec.classes)} names for {classes} classes.")
         if target is None and targets is None and spec.kind == "embedding":
             return cls.weighted(output, "embedding")
         if isinstance(target, Model):
@@ -162,6 +157,14 @@ def _per_class(spec: Output, output: Tensor) -> Tensor:
         tiny = torch.finfo(output.dtype).tiny
         return torch.cat([(-output.expm1()).clamp(min=tiny).log(), output], -1)
     return torch.cat([-output, output], -1)
+
+
+def _misnamed(spec: Output, output: Tensor) -> str | None:
+    """Say so if the class names are too few or too many. A segmentation has its classes first."""
+    if not spec.classes:
+        return None
+    names, classes = len(spec.classes), _per_class(spec, output).shape[1 if output.ndim > 3 else -1]
+    return None if names == classes else f"classes has {names} names for {classes} classes."
 
 
 def _last_position(x: Any, scores: Tensor) -> Tensor:
