@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
 import glasswork as gw
+from glasswork import kit
 
 DATASET = TensorDataset(torch.arange(20.0)[:, None], torch.arange(20) % 2, torch.arange(20) // 4)
 FIELDS = ("x", "y", "subject")
@@ -117,3 +118,28 @@ def test_a_name_for_values_and_a_series_for_a_row_are_explained():
         gw.Data(frame, protected="sex")
     with pytest.raises(gw.DataError, match=r"iloc\[\[i\]\]"):
         gw.wrap(torch.nn.Linear(2, 1)).predict(frame.iloc[0])
+
+
+def test_a_subject_is_the_same_however_it_is_typed():
+    data = gw.Data(torch.zeros(6, 1), subject=pd.Series(["P1", "p1 ", "P2", 7, 7.0, "7"]))
+    assert data.subjects().tolist() == [1, 1, 2, 0, 0, 0]
+    assert kit.subject_keys(data)[3:4] == kit.subject_keys(gw.Data([[0]], subject=[7.0]))
+
+
+def test_wrong_selections_of_rows_are_refused():
+    data = gw.Data(torch.zeros(6, 1))
+    with pytest.raises(gw.SettingsError, match="between 0 and 1, not 30"):
+        data.hold_out(30)
+    with pytest.raises(gw.DataError, match="each of the 6 rows"):
+        data.hold_out(stratify="y")
+    with pytest.raises(gw.DataError, match="have no 6"):
+        data.take([0, 6])
+    frame = pd.DataFrame({"age": [40.0, 50], "crp": [1.0, 2]})
+    with pytest.raises(gw.DataError, match=r"iloc\[\[i\]\]"):
+        gw.wrap(torch.nn.Linear(2, 1), reference=gw.Data(frame)).predict(frame.iloc[0])
+
+
+def test_blank_cells_and_empty_columns_are_missing():
+    frame = pd.DataFrame({"sex": ["f", "m"], "note": [None, None]})
+    model = gw.wrap(torch.nn.Identity(), reference=frame)
+    assert model.predict(frame.assign(sex=[" ", ""])).isnan().all()

@@ -67,5 +67,5 @@ def test_table_encoder_learns_only_from_training_rows():
     expected = torch.tensor([[2, -0.5, 0.5, 0], [0, 0, 0, 0]])
     assert_close(encoder(encoder.columns.encode(new)), expected)
     assert encoder.hints("encode").owners == (0, 1, 1, 2)
-    with pytest.raises(gw.DataError, match="'sex' holds 'x' in row 0"):
-        encoder.columns.encode(new.assign(sex="x"))
+    with pytest.raises(gw.DataError, match="'sex' holds 'male' in row 0"):
+        encoder.columns.encode(new.assign(sex="male"))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from glasswork._errors import DataError, listing, unknown
+from glasswork._rows import plain
 from glasswork._saveable import saveable
 
 if TYPE_CHECKING:
@@ -81,15 +82,23 @@ class Columns:
         else:
             parsed = pd.to_numeric(pd.Series(distinct, dtype=object), errors="coerce")
             numbers = parsed.to_numpy(float, na_value=np.nan)
-        if len(wrong := np.flatnonzero(np.isnan(numbers))):
-            known = listing(map(repr, levels)) if levels else "numbers"
-            advice = "For categories, give gw.wrap the training rows as reference=."
-            advice = "Merge rare levels, or leave the cell empty." if levels else advice
-            raise DataError(
-                f"Column {name!r} holds {distinct[wrong[0]]!r} in row "
-                f"{column.index[own == wrong[0]][0]}; the model knows only {known} there. " + advice
-            )
+        for wrong in np.flatnonzero(np.isnan(numbers)):
+            rows = column.index[own == wrong]
+            if plain(cell := distinct[wrong]) != "" and (
+                advice := self._refusal(name, cell, len(rows), len(column))
+            ):
+                known = listing(map(repr, levels)) if levels else "numbers"
+                raise DataError(
+                    f"Column {name!r} holds {cell!r} in row {rows[0]}; the model knows only "
+                    f"{known} there. {advice}"
+                )
         return np.append(numbers, np.nan)[own]
+
+    def _refusal(self, name: str, cell: Any, times: int, rows: int) -> str | None:
+        """Say what to do about a cell that is no level or number. None reads it as missing."""
+        if self.levels.get(name):
+            return "If the model can take it, give gw.wrap a reference= that holds it too."
+        return "For categories, give gw.wrap the training rows as reference=."
 
     def decode(self, matrix: Tensor) -> "pd.DataFrame":
         """Turn the (N, columns) matrix back into a data frame."""
@@ -104,17 +113,13 @@ class Columns:
         """Give one row with each column's median, or its commonest level."""
         row = matrix.nanmedian(0).values
         for position in map(self.names.index, self.levels):
-            column = matrix[:, position]
-            row[position] = column[~column.isnan()].mode().values
+            if len(known := matrix[~matrix[:, position].isnan(), position]):
+                row[position] = known.mode().values
         return row
 
 
 def _positions(cells: list[Any], levels: tuple[Any, ...]) -> Any:
     """Find each cell among the levels, if need be without its case and padding, or give NaN."""
-
-    def plain(value: Any) -> Any:
-        return value.strip().casefold() if isinstance(value, str) else value
-
     exact = {level: position for position, level in enumerate(levels)}
     times = Counter(map(plain, levels))
     loose = {

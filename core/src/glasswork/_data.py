@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from glasswork._errors import DataError, unknown
-from glasswork._rows import Stream, is_raw, join, length, select
+from glasswork._errors import DataError, SettingsError, unknown
+from glasswork._rows import Stream, as_array, is_raw, join, keys, length, select
 
 LABELS = ("y", "concepts", "protected", "time", "event", "subject")
 _ROLES = ("x", *LABELS, "ids")
@@ -23,10 +23,6 @@ def _as_rows(x: Any) -> Any:
     if isinstance(x, tuple) and x and all(map(is_raw, x)):
         return list(x)
     return x
-
-
-def _as_ids(ids: Any) -> Any:
-    return None if ids is None else np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)
 
 
 @attrs.frozen(eq=False, repr=False, slots=False)
@@ -55,7 +51,9 @@ class Data:
     time: Any = attrs.field(default=None, kw_only=True)
     event: Any = attrs.field(default=None, kw_only=True)
     subject: Any = attrs.field(default=None, kw_only=True)
-    ids: Any = attrs.field(default=None, kw_only=True, converter=_as_ids)
+    ids: Any = attrs.field(
+        default=None, kw_only=True, converter=attrs.converters.optional(as_array)
+    )
     fields: Sequence[str | None] | None = attrs.field(default=None, kw_only=True)
     validation: "Data | None" = attrs.field(default=None, kw_only=True)
     _window: tuple[int, int | None] | None = attrs.field(default=None, kw_only=True)
@@ -70,14 +68,17 @@ class Data:
             raise DataError(
                 f"x must hold rows, but is {type(self.x).__name__}. Give a tensor, array, data "
                 "frame, dict or tuple of them, list of texts or images, Dataset or DataLoader."
+                + " For one row of a table, pass pd.DataFrame([row])."
+                * isinstance(self.x, Mapping)
             )
         if self.size == 0:
             raise DataError("x has no rows.")
         if self.time is not None:
             first = next(iter(self.x.values())) if isinstance(self.x, Mapping) else self.x
             shape: tuple[int, ...] = getattr(first, "shape", ())
-            if len(shape) > 2 and shape[0] != shape[1] == length(self.time, "time"):
-                self._share_times(_as_ids(self.time), shape[0])
+            shared = len(shape) > 2 and shape[0] != shape[1] == length(self.time, "time")
+            if shared and (steps := as_array(self.time)).ndim == 1:
+                object.__setattr__(self, "time", np.tile(steps, (shape[0], 1)))
         for name, value in self._beside.items():
             if isinstance(self.x, DataLoader) or self.size is None:
                 raise DataError(
@@ -95,10 +96,6 @@ class Data:
                         f"x and {name} have the same index in a different order. Align them, "
                         f"with {name}.loc[x.index], or pass {name}.to_numpy() to go by position."
                     )
-
-    def _share_times(self, steps: NDArray[Any], runs: int) -> None:
-        if steps.ndim == 1:
-            object.__setattr__(self, "time", np.tile(steps, (runs, 1)))
 
     @classmethod
     def of(cls, data: Any) -> "Data":
@@ -164,8 +161,10 @@ class Data:
     def take(self, rows: slice | Sequence[int] | NDArray[Any] | Tensor) -> "Data":
         """Select rows by position or by a boolean mask. They keep their ids."""
         if not isinstance(rows, slice):
-            rows = np.asarray(rows.cpu() if isinstance(rows, Tensor) else rows)
+            rows = as_array(rows)
             rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64)
+            if self.size and len(beyond := rows[(rows < -self.size) | (rows >= self.size)]):
+                raise DataError(f"take goes by position, and {self.size} rows have no {beyond[0]}.")
         beside = {name: select(value, rows) for name, value in self._beside.items()}
         if self._stream is None:
             if "ids" not in beside:
@@ -253,13 +252,17 @@ class Data:
         """
         if self.validation is not None:
             return self.replace(validation=None), self.validation
+        if not 0 <= fraction <= 1:
+            raise SettingsError(f"fraction must lie between 0 and 1, not {fraction}.")
         subjects = self.subjects()
+        if stratify is not None and len(strata := _codes(stratify)) != len(subjects):
+            raise DataError(f"stratify= takes a label for each of the {len(subjects)} rows.")
         first = np.unique(subjects, return_index=True)[1]
         if len(first) < 2:
             raise DataError("Holding out rows needs two subjects or more. Or pass validation=.")
         order = np.random.default_rng(seed).permutation(len(first))
         if stratify is not None:
-            order = order[np.argsort(_codes(stratify)[first][order], kind="stable")]
+            order = order[np.argsort(strata[first][order], kind="stable")]
         held = min(max(round(fraction * len(order)), 1), len(order) - 1)
         chosen = np.isin(subjects, order[((np.arange(held) + 0.5) * len(order) / held).astype(int)])
         return self.take(~chosen), self.take(chosen)
@@ -267,6 +270,6 @@ class Data:
 
 def _codes(values: Any) -> NDArray[np.int64]:
     """Number the distinct rows of one column or several."""
-    array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
-    array = array.astype(str) if array.dtype == object else array
+    array = as_array(values)
+    array = keys(array) if array.dtype.kind in "OU" else array
     return np.unique(array, axis=0 if array.ndim > 1 else None, return_inverse=True)[1].reshape(-1)

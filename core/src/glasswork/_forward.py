@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,6 +37,8 @@ def as_tensors(x: Any, columns: Columns | None, has_ids: Callable[[], bool]) -> 
             )
         whole = not known.levels and all(dtype.kind in "iu" for dtype in x.dtypes) and has_ids()
         return known.encode(x).long() if whole else known.encode(x)
+    if columns and hasattr(x, "iloc") and columns.names[0] in x.index:
+        raise DataError("x is a Series. For one row of a table, pass frame.iloc[[i]].")
     if isinstance(x, Tensor) or not (isinstance(x, list) or hasattr(x, "__array__")):
         return x
     try:
@@ -93,8 +96,12 @@ class Function(nn.Module):
         vars(self)["function"] = function
         held = {"module": getattr(function, "__self__", None)}
         if inspect.isfunction(function):
-            found = inspect.getclosurevars(function)
-            held = {**found.globals, **found.nonlocals}
+            code, cells = function.__code__, function.__closure__ or ()
+            held = {name: function.__globals__.get(name) for name in code.co_names}
+            for name, cell in zip(code.co_freevars, cells, strict=True):
+                held[name] = (
+                    None if cell == types.CellType() else cell.cell_contents
+                )  # Not yet set.
         for name, value in held.items():
             if isinstance(value, nn.Module):
                 self._modules[name] = value

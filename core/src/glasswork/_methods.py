@@ -70,10 +70,13 @@ class Method:
     Attributes:
         name: The name under which the method is registered.
         needs: The fields of `Data`, besides `x`, without which it cannot run.
+        tabular: Whether each row of a data frame is an input of the model. A model without column
+            names then takes the frame's, by which any other frame is matched.
     """
 
     name: ClassVar[str]
     needs: ClassVar[tuple[str, ...]] = ()
+    tabular: ClassVar[bool] = True
 
     def __attrs_post_init__(self) -> None:
         cls: Any = type(self)

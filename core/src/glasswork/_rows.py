@@ -23,6 +23,25 @@ def is_raw(item: object) -> bool:
     return isinstance(item, str) or (pillow is not None and isinstance(item, pillow.Image))
 
 
+def plain(cell: Any) -> Any:
+    """Take letter case and padding off a text."""
+    return cell.strip().casefold() if isinstance(cell, str) else cell
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """Give a tensor on any device, or anything else that NumPy reads, as an array."""
+    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+
+
+def keys(values: Any) -> NDArray[np.str_]:
+    """Spell cells so that `"P1"` and `"p1 "` are one, and so are `7`, `7.0` and `"7"`."""
+    cells = as_array(values)
+    whole = (
+        int(c) if isinstance(c, float) and c.is_integer() else c for c in cells.ravel().tolist()
+    )
+    return np.array([plain(str(cell)) for cell in whole]).reshape(cells.shape)
+
+
 def length(value: Any, name: str) -> int | None:
     """Count rows. Flags and other things without rows give None."""
     if isinstance(value, tuple | Mapping):

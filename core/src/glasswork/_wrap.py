@@ -1,6 +1,7 @@
 """Turning what users have into a Model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 import attrs
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from glasswork._columns import Columns, is_frame
+from glasswork._data import Data
 from glasswork._errors import ModelError, SettingsError
 from glasswork._forward import Function, Preprocessor
 from glasswork._isolate import bare
@@ -57,7 +59,7 @@ def wrap(
         name, first = next(iter(model.outputs.items()))
         model = model.replace(outputs={**model.outputs, name: attrs.evolve(first, **said)})
     if reference is not None:
-        model = _with_reference(model, reference)
+        model = _with_reference(model, Data.of(reference).x)
     if preprocess is not None:
         model = _with_preprocess(model, preprocess)
     if batch_size is not None:
@@ -75,10 +77,26 @@ def _adapt(obj: Any) -> Model:
     if isinstance(obj, nn.Module):
         return Model(obj)
     if not callable(obj) or isinstance(obj, type):
-        raise ModelError(
-            f"Cannot wrap {obj!r:.80}. Give an nn.Module or a function." + registry().trouble()
-        )
+        what = repr(obj) if isinstance(obj, str | int | type | None) else f"a {type(obj).__name__}"
+        raise ModelError(f"Cannot wrap {what:.80}. {_advice(obj)}{registry().trouble()}")
     return Model(Function(obj))
+
+
+def _advice(obj: Any) -> str:
+    """Say how to make a model of what is none."""
+    if isinstance(obj, Mapping | str | PathLike):
+        return "Give an nn.Module or a function. Load saved weights into their module first."
+    if not hasattr(obj, "predict") or isinstance(obj, type):
+        return "Give an nn.Module or a function."
+    last, steps = "model", ""
+    if hasattr(obj, "steps"):
+        last, steps = "model[-1]", ", preprocess=model[:-1]" * (len(obj.steps) > 1)
+    read = f'predict_proba{steps}, kind="probabilities", classes=model.classes_'
+    read = read if hasattr(obj, "predict_proba") else f'predict{steps}, kind="values"'
+    return (
+        f"Wrap its method: gw.wrap({last}.{read}, reference=training_rows). Methods that need "
+        "no gradients or layers then work, such as kernel_shap and counterfactual."
+    )
 
 
 def _outputs(outputs: Any, model: Model) -> dict[str, Output]:
@@ -111,6 +129,7 @@ def _with_preprocess(model: Model, preprocess: Any) -> Model:
     if not callable(preprocess):
         raise SettingsError(
             f"preprocess= must be callable or known to an adapter, but is {type(preprocess)}."
+            + " It predicts, so give only its steps before that." * hasattr(preprocess, "predict")
             + registry().trouble()
         )
     return model.replace(reader=None, transform=Preprocessor(preprocess))

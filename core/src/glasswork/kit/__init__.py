@@ -7,7 +7,7 @@ from glasswork.kit._concepts import Concepts
 from glasswork.kit._faster import faster
 from glasswork.kit._features import Features, channel_axis, pool, token_mask
 from glasswork.kit._inputs import Inputs
-from glasswork.kit._labels import Label
+from glasswork.kit._labels import Label, subject_keys
 from glasswork.kit._precision import wide
 from glasswork.kit._scores import concept_scores, ranking, score
 from glasswork.kit._site import Site, sites
@@ -51,6 +51,7 @@ __all__ = [
     "seeded",
     "shorten",
     "sites",
+    "subject_keys",
     "token_mask",
     "train",
     "wide",

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import glasswork as gw
+from glasswork._rows import keys as spelled
 
 LabelKind = Literal["binary", "categorical", "continuous"]
 Key = float | str | None
@@ -52,6 +53,12 @@ def column(values: Any, name: str) -> NDArray[Any]:
     if array.ndim > 1 and array.size != len(array):
         raise gw.DataError(f"{name} must hold one value a row, but has shape {array.shape}.")
     return (array if array.dtype.kind in "biuf" else array.astype(object)).reshape(-1)
+
+
+def subject_keys(data: gw.Data) -> list[str]:
+    """Name each row's subject, so that a patient has one name in all sets of rows."""
+    given = spelled(data.get("subject"))
+    return ["\t".join(row) for row in given.reshape(len(given), -1).tolist()]
 
 
 def _distinct(cells: NDArray[Any]) -> tuple[list[Any], NDArray[np.intp]]:

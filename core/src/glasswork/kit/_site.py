@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import glasswork as gw
 from glasswork.kit._features import channel_axis, pool, token_mask
+from glasswork.kit._precision import wide
 
 _MOST_CANDIDATES = 8
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
@@ -41,16 +42,14 @@ class Site:
 
     def pool(self, value: Tensor, mask: Tensor | None) -> Tensor:
         """Average over positions, to (N, C) in at least float32."""
-        precise = value.to(torch.promote_types(value.dtype, torch.float32), copy=value.ndim <= 2)
-        return pool(precise, self.channels, mask)
+        return pool(wide(value) if value.ndim > 2 else wide(value).clone(), self.channels, mask)
 
     def vectors(self, x: Any, value: Tensor, pool: bool = True) -> Tensor:
         """Make (N, C) of an activation with its rows first: the channels' means, or every unit."""
         mask = self.mask(x, value)
         if pool:
             return self.pool(value, mask)
-        dtype = torch.promote_types(value.dtype, torch.float32)
-        real = value.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        real = wide(value).clone(memory_format=torch.contiguous_format)
         return (real if mask is None else real.masked_fill(~mask[..., None], 0)).view(len(real), -1)
 
     def read(self, x: Any, value: Tensor) -> Tensor:

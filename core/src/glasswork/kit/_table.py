@@ -1,15 +1,48 @@
 """Tables with numbers, categories and gaps, as input for a network."""
 
+import difflib
+import re
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 import glasswork as gw
+from glasswork._rows import plain
 
 _TELLING_ROWS, _TELLING_CASES = 30, 5  # With fewer, a column may equal an outcome by chance.
+_RARE_ROWS, _RARE_SHARE = 3, 0.1  # A new level that passes both is a change of coding.
+_FEW_NUMBERS = 10
+_DIGITS, _NUMBER = re.compile(r"\d+"), re.compile(r"-?\d+([.,]\d+)?")
+
+
+@gw.saveable("glasswork.table_columns")
+@attrs.frozen
+class TableColumns(gw.Columns):
+    """The columns of a `TableEncoder`. It has learnt nothing of a new level, so that is a gap."""
+
+    def _refusal(self, name: str, cell: Any, times: int, rows: int) -> str | None:
+        if not (levels := self.levels.get(name)):
+            return "Give a number, or leave the cell empty."
+        if times > max(_RARE_ROWS, _RARE_SHARE * rows) or _respelt(cell, levels):
+            return "Spell it as in the training rows. If it is a new level, leave the cell empty."
+        note = f"The training rows had no {cell!r} in column {name!r}, so it is read as missing."
+        warnings.warn(note, stacklevel=1)
+        return None
+
+
+def _respelt(cell: Any, levels: tuple[Any, ...]) -> bool:
+    """Tell whether a cell may stand for a level: as a code, an abbreviation or a slip."""
+    if isinstance(cell, str) != isinstance(levels[0], str):
+        return True
+    new, *known = (plain(str(text)) for text in (cell, *levels))
+    known = [level for level in known if _DIGITS.findall(level) == _DIGITS.findall(new)]
+    short = any(level.startswith(new.rstrip(".")) or level == new[0] for level in known)
+    return short or bool(difflib.get_close_matches(new, known, 1, 0.8))
 
 
 @gw.saveable("glasswork.expansion")
@@ -41,7 +74,8 @@ class TableEncoder(nn.Module):
     """Imputes, one-hot encodes and standardises a table. As a model's first layer it keeps
     explanations in the user's columns and units.
 
-    A missing number becomes the training mean, and a missing category the training shares.
+    A missing number becomes the training mean, and a missing category the training shares. So does
+    a rare level that the training rows lacked, with a warning.
     """  # noqa: D205
 
     mean: Tensor
@@ -84,7 +118,11 @@ class TableEncoder(nn.Module):
     def columns_of(rows: Any) -> gw.Columns:
         """Read a frame's columns, or name an array's `x0`, `x1`, ..."""
         if hasattr(rows, "columns"):
-            return gw.Columns.of(rows)
+            columns = TableColumns.of(rows)
+            for name, dtype in zip(columns.names, rows.dtypes, strict=True):
+                if dtype != "category":
+                    _refuse_measurements(name, columns.levels.get(name, ()))
+            return columns
         if len(shape := np.shape(rows)) != 2:
             raise gw.DataError(f"Expected a table of rows and columns, but x has shape {shape}.")
         return gw.Columns(tuple(f"x{i}" for i in range(shape[1])))
@@ -107,6 +145,19 @@ class TableEncoder(nn.Module):
             )
         standard: Tensor = (self.expand(x) - self.mean).div_(self.scale)
         return standard
+
+
+def _refuse_measurements(name: str, levels: tuple[Any, ...]) -> None:
+    """Refuse numbers that would each become a category. Leading zeros mark codes."""
+    texts = [str(level).strip() for level in levels]
+    others = [repr(text) for text in texts if not _NUMBER.fullmatch(text)]
+    many = len(texts) - len(others) > max(_FEW_NUMBERS, len(others))
+    if many and not any(re.match(r"0\d", text) for text in texts):
+        fault = f"mixes numbers with {gw.listing(others, 3)}" if others else "has numbers as text"
+        raise gw.DataError(
+            f"Column {name!r} {fault}. Make it numbers, with gaps left empty. If these are codes, "
+            "say so with .astype('category')."
+        )
 
 
 def check_table(

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,12 +33,10 @@ def classes_of(y: Any, model: gw.Model, width: int, positive: Any) -> kit.Label:
         ) from error
 
 
-def _subjects(rows: gw.Data, what: str) -> list[tuple[Any, ...]]:
+def _subjects(rows: gw.Data, what: str) -> list[str]:
     if not rows.has("subject"):
         raise gw.DataError(f"other_subjects needs gw.Data(x, subject=...) for {what}.")
-    given = rows.get("subject")
-    given = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
-    return [tuple(key) for key in given.reshape(len(given), -1).tolist()]
+    return kit.subject_keys(rows)
 
 
 class Roster:
@@ -48,7 +45,7 @@ class Roster:
     def __init__(self, other_subjects: bool) -> None:
         self.ids: list[Any] = []
         self._subjects: list[int] | None = [] if other_subjects else None
-        self._codes: dict[tuple[Any, ...], int] = {}
+        self._codes: dict[str, int] = {}
 
     def note(self, batch: gw.Data) -> None:
         """Add the next members."""

@@ -138,7 +138,7 @@ def _subjects(data: gw.Data, number: int) -> list[str]:
     """Name each row's subject so that one patient has one name in all sets."""
     if not data.has("subject"):
         return [f"row {row} of set {number}" for row in range(len(data))]
-    return [str(key) for key in np.asarray(data.take(slice(None)).get("subject")).tolist()]
+    return kit.subject_keys(data.take(slice(None)))
 
 
 def _columns(table: Any) -> Iterator[Column]:

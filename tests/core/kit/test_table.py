@@ -1,0 +1,51 @@
+"""Tables as clinicians bring them, through the encoder of fitted models."""
+
+import pandas as pd
+import pytest
+from torch import nn
+from torch.testing import assert_close
+
+import glasswork as gw
+from glasswork import kit
+
+TRAIN = pd.DataFrame({"age": range(40), "sex": ["female", "male"] * 20, "site": ["s1", "s2"] * 20})
+
+
+def fitted():
+    table = kit.TableEncoder.fit(TRAIN)
+    module = nn.Sequential(table, nn.Linear(table.width, 1))
+    return gw.Model(module, columns=table.columns, hints=table.hints("0"))
+
+
+@pytest.mark.parametrize(("column", "level"), [("sex", "diverse"), ("site", "s11")])
+def test_a_rare_new_level_is_read_as_missing_and_named(column, level, tmp_path):
+    gw.save(fitted(), tmp_path / "model.glass")
+    model, test, blank = gw.load(tmp_path / "model.glass"), TRAIN.copy(), TRAIN.copy()
+    test.loc[3, column], blank.loc[3, column] = level, None
+    for rows in (slice(None), slice(3, 4)):
+        with pytest.warns(UserWarning, match=f"no {level!r} in column {column!r}"):
+            assert_close(model.predict(test[rows]), model.predict(blank[rows]))
+
+
+@pytest.mark.parametrize("cells", [["F"], ["femal"], ["fmale"], [1], ["male", *["woman"] * 4]])
+def test_another_spelling_or_coding_is_refused(cells):
+    with pytest.raises(gw.DataError, match="Spell it as in the training rows"):
+        fitted().predict(TRAIN[: len(cells)].assign(sex=cells))
+
+
+def test_a_users_own_model_is_not_given_a_gap_for_a_new_level():
+    own = gw.wrap(nn.Linear(3, 1), reference=TRAIN)
+    for model in (own, fitted() - own, own - fitted()):
+        with pytest.raises(gw.DataError, match="a reference= that holds it"):
+            model.predict(TRAIN[:1].assign(sex="diverse"))
+
+
+@pytest.mark.parametrize(
+    ("cells", "fault"),
+    [([*range(39), "<1"], "mixes numbers with '<1'"), ([f"{i},5" for i in range(40)], "as text")],
+)
+def test_measurements_do_not_become_categories(cells, fault):
+    with pytest.raises(gw.DataError, match=f"'crp' .*{fault}"):
+        kit.TableEncoder.fit(TRAIN.assign(crp=cells))
+    for codes in (pd.Categorical(cells), [f"{i:03}" for i in range(40)]):
+        assert len(kit.TableEncoder.fit(TRAIN.assign(crp=codes)).columns.levels["crp"]) == 40
