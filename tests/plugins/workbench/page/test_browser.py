@@ -154,6 +154,12 @@ def test_what_is_shown_always_belongs_together(visit):
     fluid.get_by_text("no").click()
     shows_prediction(tab, fluid=0)
 
+    tab.get_by_label("crp").press("Enter")  # The case is unchanged, and keeps its correction.
+    assert tab.locator(".corrected").count() == 1
+
+    tab.get_by_label("crp").evaluate(PASTE, "CRP (mg/l)\tpain\n55\t0,3")
+    shows(tab, "#form-error", "lacks crp, ward")
+
     tab.get_by_label("crp").fill("high")
     assert not tab.locator("#prediction").is_visible()
     tab.keyboard.press("Enter")

@@ -207,7 +207,8 @@ export function setUpCase(model, samples) {
   $("clear").onclick = clear;
   $("form").onsubmit = (event) => {
     event.preventDefault();
-    read();
+    // Reading an unchanged case again would only drop its corrections.
+    if ($("case-view").dataset.state !== "ready") read();
   };
   // A file that is dropped must not replace the page.
   for (const type of ["dragover", "drop"]) {

@@ -119,6 +119,8 @@ function row(input, _, { changed, failed }) {
     }
     set(typed);
     changed();
+    const absent = input.columns.filter((_, place) => lines[1] && !places.includes(place));
+    if (absent.length) failed(`The pasted header lacks ${absent.map(({ name }) => name).join(", ")}.`);
   }
 
   const set = (values) => cells.forEach((cell, i) => (cell.value = values?.[i] ?? ""));
