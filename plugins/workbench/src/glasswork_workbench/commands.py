@@ -252,8 +252,6 @@ def serve(arguments: Sequence[str]) -> None:
         "--port", type=int, default=8765, help="0 takes a free one. (default: 8765)"
     )
     parsed = parser.parse(arguments)
-    if not 0 <= parsed.port <= 65535:
-        raise gw.SettingsError(f"--port must be from 0 to 65535, not {parsed.port}.")
     with _in_options(parser):
         found, code = _load(parser, parsed, Files())
         results = outputs.explanations(found)

@@ -1,6 +1,7 @@
 """Reading any data file or folder as `gw.Data`."""
 
 import functools
+import io
 import zipfile
 import zlib
 from pathlib import Path
@@ -51,8 +52,8 @@ def _lines(path: Path, roles: Roles, use: Use) -> dict[int, str]:
         return {}
     if use.model.reader is None and use.model.transform is None:
         return {}
-    lines = grids.read_utf8(path, roles.encoding).splitlines()
-    texts = {n: text for n, line in enumerate(lines, 1) if (text := prose(line.decode()))}
+    lines = io.StringIO(grids.read_text(path, roles.encoding), newline=None)
+    texts = {n: text for n, line in enumerate(lines, 1) if (text := prose(line))}
     if not texts:
         raise gw.DataError(f"{path} is empty.")
     return texts
@@ -97,15 +98,14 @@ def _images(paths: list[Path], roles: Roles, use: Use) -> Any:
 def _arrays(path: Path, roles: Roles, use: Use) -> gw.Data:
     """Read arrays. One that is named as a role has that role."""
     try:
+        single = path.suffix.lower() == ".npy"
+        if single and use.in_batches:  # It stays on disk, so it may be larger than memory.
+            arrays = {"x": np.asarray(np.lib.format.open_memmap(path, "r"))}
+            return _assigned(arrays, path, roles, use)
         grids.require_bytes(path, _MOST_ARRAY_BYTES)
         with path.open("rb") as file:
-            if not file.read(6).startswith((b"PK", b"\x93NUMPY")):
-                raise ValueError("it is not in NumPy's format")
-            file.seek(0)
-            held = np.load(file, allow_pickle=False)
-            return _assigned(
-                {"x": held} if isinstance(held, np.ndarray) else held, path, roles, use
-            )
+            held = {"x": np.lib.format.read_array(file)} if single else np.lib.npyio.NpzFile(file)
+            return _assigned(held, path, roles, use)
     except gw.GlassworkError:
         raise
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:

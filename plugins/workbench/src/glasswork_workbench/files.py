@@ -1,5 +1,6 @@
 """The files of one command: inputs that must survive, and outputs that appear together."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,8 @@ class Files:
                 raise gw.FileError(f"Cannot write {path}: it is not a file.")
             if not path.resolve().parent.is_dir():
                 raise gw.FileError(f"Cannot write {path}: there is no folder {path.parent}.")
+            if not os.access(path.resolve().parent, os.W_OK):
+                raise gw.FileError(f"Cannot write {path}: its folder is read-only.")
         if len({str(path.resolve()).casefold() for path in paths}) < len(paths):
             raise gw.FileError(f"The outputs need names of their own: {gw.listing(paths)}.")
         self._earlier = [path for path in paths if path.exists()]

@@ -1,12 +1,10 @@
 """CSV and Excel files as grids of cells, and the place of the table in a grid."""
 
-import codecs
 import csv
 import datetime as dt
 import gzip
 import io
 import itertools
-import re
 import zipfile
 import zlib
 from collections import Counter
@@ -20,14 +18,10 @@ import python_calamine as calamine
 
 import glasswork as gw
 from glasswork_workbench.cells import key, readings, tidy
-from glasswork_workbench.terminal import say
 
 MOST_BYTES, MOST_CELLS, MOST_COLUMNS = 2**30, 100_000_000, 100_000
 TEXT = pa.large_string()
 _HEAD = 100  # The rows in which the separator and the header are looked for.
-_LEGACY = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp932", "gb18030", "cp949")
-_FOREIGN_WORD = re.compile(rb"(?<![A-Za-z])[A-Za-z]*+[\x80-\xff][A-Za-z\x80-\xff]*")
-_UNIT_SIGN = re.compile(rb"(?<![\x80-\xff])[\xb0\xb1\xb2\xb5](?![\x80-\xff])")  # As in °C, µg, m².
 
 
 class Grid(NamedTuple):
@@ -64,45 +58,24 @@ def require_bytes(path: Path, most: int = MOST_BYTES) -> None:
         raise gw.DataError(f"{path} holds {size:,} bytes. The limit is {most:,}.")
 
 
-def read_utf8(path: Path, encoding: str | None) -> bytes:
-    """Give a text file's contents in UTF-8, without a byte-order mark."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Give a text file's contents, without a byte-order mark."""
     require_bytes(path)
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            raw = b"".join(
-                itertools.islice(iter(lambda: file.read(2**20), b""), 1 + MOST_BYTES // 2**20)
-            )
+            raw = file.read(MOST_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise gw.DataError(f"Cannot read {path}: {error}") from error
     if len(raw) > MOST_BYTES:
         raise gw.DataError(f"{path} unpacks to more than the limit of {MOST_BYTES:,} bytes.")
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
-        raise gw.DataError(f"{path} is not text. If it is a workbook or Parquet, name it so.")
-    if encoding is None and raw.isascii():
-        return raw
-    encoding = encoding or _encoding(raw, path)
     try:
-        return raw.decode(encoding).encode().removeprefix(codecs.BOM_UTF8)
+        return raw.decode(encoding or "utf-8").removeprefix("\ufeff")
     except (LookupError, ValueError) as error:
-        raise gw.DataError(f"Cannot read {path} as {encoding}. Give its --encoding.") from error
-
-
-def _encoding(raw: bytes, path: Path) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    try:
-        raw.decode()
-    except UnicodeDecodeError as error:
-        import chardet
-
-        # A detector loses the few accented words among a table's digits, so it gets only them.
-        near = raw[max(0, error.start - 100) : error.start + 2**20]
-        words = b" ".join(dict.fromkeys(_FOREIGN_WORD.findall(_UNIT_SIGN.sub(b" ", near))))
-        guess = chardet.detect(words, include_encodings=_LEGACY, empty_input_encoding=_LEGACY[0])
-        found = str(guess["encoding"])
-        say(f"{path} is not UTF-8 and was read as {found}. If names look wrong, give --encoding.")
-        return found
-    return "utf-8"
+        raise gw.DataError(
+            f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8 (in Excel, CSV UTF-8), or "
+            "give its --encoding: cp1252 from Windows in western Europe or the Americas, cp1250 "
+            "in central Europe, utf-16 for Unicode text."
+        ) from error
 
 
 def _records(data: bytes, separator: str, *, strict: bool = False) -> Any:
@@ -146,13 +119,13 @@ def _regular(data: bytes, separator: str, skipped: int, width: int) -> Any:
     """Read quickly, if all rows are equally long and quoted in the standard way."""
     if b'"' in data and (data.count(b'"') % 2 or f'{separator} "'.encode() in data):
         return None
-    names = list(map(str, range(width)))
+    names, block = list(map(str, range(width))), min(max(2**20, 2**13 * width), 2**26)
     # Arrow's threads abort the process if they release Python's bytes while it exits.
     (copy := pa.BufferOutputStream()).write(data)
     try:
         return pyarrow.csv.read_csv(
             pa.BufferReader(copy.getvalue()),
-            pyarrow.csv.ReadOptions(skip_rows=skipped, column_names=names, block_size=2**24),
+            pyarrow.csv.ReadOptions(skip_rows=skipped, column_names=names, block_size=block),
             pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT)),
         )

@@ -55,15 +55,14 @@ def channels_of(model: gw.Model | None) -> int:
     return 1 if first is not None and first.in_channels == 1 else 3
 
 
-def pixels(image: Image.Image, channels: int, size: tuple[int, int] | None = None) -> Tensor:
-    """Give (channels, height, width) numbers from 0 to 1. `size` is (height, width)."""
+def pixels(image: Image.Image, picture: kit.Picture) -> Tensor:
+    """Give an image as numbers of a picture's shape and scale."""
     if image.mode in ("I", "F"):
         raise gw.DataError("An image with 32 bits a pixel has no fixed range. Save it with 16.")
-    deep = image.mode.startswith("I")
+    (channels, height, width), deep = picture.shape, image.mode.startswith("I")
     image = image.convert("F" if deep else "L" if channels == 1 else "RGB")
-    if size is not None:
-        image = image.resize(size[::-1], Image.Resampling.BILINEAR)
-    values = np.atleast_3d(np.asarray(image, np.float32)) / (65535 if deep else 255)
+    image = image.resize((width, height), Image.Resampling.BILINEAR)
+    values = np.atleast_3d(np.asarray(image, np.float32)) / (65535 if deep else 255) * picture.white
     return torch.from_numpy(values).permute(2, 0, 1).expand(channels, -1, -1).contiguous()
 
 
@@ -78,7 +77,4 @@ class Images(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         image = read_image(self.paths[index], str(self.paths[index]))
-        if self.picture is None:
-            return image
-        channels, height, width = self.picture.shape
-        return pixels(image, channels, (height, width)) * self.picture.white
+        return image if self.picture is None else pixels(image, self.picture)

@@ -135,18 +135,18 @@ class Job:
         use = Use(model=model, optional=optional)
         for part in (part for part in ("fit", "validation", "explain") if part in self.files):
             classes = self._classes(part)
+            whole = any(not getattr(cls, "rowwise", True) for cls in classes)
             use = attrs.evolve(
                 use,
                 needs=[role for cls in classes for role in cls.needs],
-                whole=any(not getattr(cls, "rowwise", True) for cls in classes),
+                whole=whole,
+                in_batches=part == "explain" and not whole,
             )
             read[part] = data.read(path := self.models.path(self.files[part]), self.roles, use)
             frame = read[part].x if isinstance(read[part].x, pd.DataFrame) else None
             use = attrs.evolve(use, side="rows", like=frame if use.like is None else use.like)
             if model is not None and frame is not None and is_bare(model):
                 _require_answers(model, frame, path)
-        if model is not None and is_bare(model) and "fit" in read and use.like is not None:
-            model = model.replace(columns=gw.Columns.of(use.like))  # An edit keeps the names.
         main = Use(model=model, like=use.like)
         fetcher = Fetcher(self.models, self.roles, main, self.typed)
         if "fit" in read:

@@ -12,11 +12,14 @@ import numpy as np
 import pandas as pd
 
 import glasswork as gw
-from glasswork_workbench import weights
+from glasswork_workbench import data, weights
 from glasswork_workbench.files import Files, write_all
+from glasswork_workbench.tables import suffix_of
 from glasswork_workbench.terminal import say
 
-_SUFFIXES = {"--table": (".xlsx", ".parquet"), "--weights-out": (".safetensors", ".pt", ".pth")}
+_DATE = "yyyy-mm-dd hh:mm:ss"
+_TABLES, _WEIGHTS = (".xlsx", ".parquet"), (".safetensors", ".pt", ".pth")
+_OTHERS = (*data.SUFFIXES, *weights.SUFFIXES, ".glass", ".html", ".pdf", ".docx", ".toml", ".py")
 
 
 def add_options(parser: argparse.ArgumentParser, *, exports: bool) -> None:
@@ -49,15 +52,26 @@ class Outputs:
         report = None if parsed.no_report else parsed.report or saved.with_suffix(".html")
         if parsed.out is None:
             require_new(saved, None if parsed.report else report)
+        elif report and not parsed.report and report.exists() and not saved.exists():
+            raise gw.FileError(
+                f"{report} exists. Give --report, to replace it or to choose a name."
+            )
         return cls(saved, report, parsed.table, getattr(parsed, "weights_out", None))
 
     def files(self) -> Files:
         """Check the names, and give the guard for the inputs."""
-        for (option, known), path in zip(
-            _SUFFIXES.items(), (self.table, self.weights), strict=True
+        for option, path, known in (
+            ("--table", self.table, _TABLES),
+            ("--weights-out", self.weights, _WEIGHTS),
         ):
             if path is not None and path.suffix.lower() not in known:
                 raise gw.SettingsError(f"{option} takes {' or '.join(known)}, not {path}.")
+        for what, path, own in (("result", self.saved, ".glass"), ("report", self.report, ".html")):
+            if path is not None and (suffix := suffix_of(path)) != own and suffix in _OTHERS:
+                raise gw.SettingsError(
+                    f"A {what} is a {own} file, so it cannot be {path}. For a spreadsheet of the "
+                    "numbers, give --table."
+                )
         return Files(self.saved, self.report, self.table, self.weights)
 
     def write(
@@ -130,13 +144,28 @@ def _table_writer(results: Mapping[str, gw.Explanation], path: Path) -> Callable
 
 
 def _write_workbook(frames: Mapping[str, pd.DataFrame], draft: Path) -> None:
-    with draft.open("wb") as file, pd.ExcelWriter(file, "xlsxwriter") as writer:
-        book: Any = writer.book
+    import xlsxwriter
+
+    options = {"constant_memory": True, "remove_timezone": True, "default_date_format": _DATE}
+    with draft.open("wb") as file, xlsxwriter.Workbook(file, options) as book:
         for number, (name, frame) in enumerate(frames.items(), 1):
             title = "".join(letter if letter.isalnum() else "_" for letter in name)
             sheet = book.add_worksheet(f"{number} {title}"[:31])
             sheet.add_write_handler(str, _as_text)
-            frame.to_excel(writer, sheet_name=sheet.name, index=False)
+            sheet.write_row(0, 0, frame.columns)
+            columns = (_cells(column) for _, column in frame.items())
+            for row, cells in enumerate(zip(*columns, strict=True), 1):
+                sheet.write_row(row, 0, cells)
+
+
+def _cells(column: "pd.Series[Any]") -> Any:
+    """Give a column as values that a sheet can hold."""
+    cells: Any = column.astype(object if column.dtype.kind in "biufM" else "string")
+    cells = cells.to_numpy(object, copy=True, na_value=None)
+    if column.dtype.kind == "f":
+        endless = column.isin([np.inf, -np.inf]).to_numpy()
+        cells[endless] = list(map(str, cells[endless]))
+    return cells
 
 
 def _as_text(sheet: Any, row: int, column: int, text: str, *style: Any) -> Any:

@@ -21,8 +21,10 @@ def read(path: Path, files: Files, *, trusted: bool) -> Job:
     """Read and check a pipeline file. Its paths count from its own folder."""
     grids.require_bytes(files.reading(path), MOST_BYTES)
     try:
-        document = tomllib.loads(grids.read_utf8(path, None).decode())
-    except (ValueError, RecursionError) as error:
+        document = tomllib.loads(path.read_text("utf-8-sig"))
+    except UnicodeError as error:
+        raise gw.FileError(f"{path} is not UTF-8 text, as TOML must be. Save it so.") from error
+    except (OSError, ValueError, RecursionError) as error:
         raise gw.FileError(f"{path} is not valid TOML: {error}") from error
     try:
         job = _job(document, Models(files, path.parent, trusted))

@@ -17,9 +17,14 @@ from glasswork_workbench.tables import Format, Table
 from glasswork_workbench.terminal import flag, say
 
 LABELS = ("y", "concepts", "protected", "time", "event", "subject", "ids")
+_UNIT, _NUMBER = "(patient|pat|subject|participant|record|case|sample)", "(no|nr|num|number|#)"
 _IDENTIFIER = re.compile(
-    r"(.*[ _.-]|patient|pat|subject|case|record|sample|participant)?id|column 1|unnamed: 0"
+    rf"(.*[ _.-])?(id|mrn)|{_UNIT}[ _.-]?(id|{_NUMBER})|patient|subject|participant"
+    "|column 1|unnamed: 0"
 )
+_PERHAPS_IDENTIFIER = re.compile(rf"(.*[ _.-])?({_NUMBER}|index|row)|.*(id|nummer)|{_UNIT}")
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_TELLING_ROWS = 20
 _NOT_THE_EVENT = re.compile(r"censor|alive|surviv|living")
 
 
@@ -73,6 +78,7 @@ class Use:
         optional: Other labels that may be absent, although their columns were named.
         like: The inputs of the file that was read first, for the files that go with it.
         whole: Whether a method sees the table itself, and so also columns that are not inputs.
+        in_batches: Whether the rows are only ever read a batch at a time.
         side: For a further file, where a role's column may be absent: "rows" like the first
             file's, or "any" table.
     """
@@ -82,6 +88,7 @@ class Use:
     optional: Collection[str] = ()
     like: pd.DataFrame | None = None
     whole: bool = False
+    in_batches: bool = False
     side: Literal["rows", "any"] | None = None
 
     def requires(self, role: str) -> bool:
@@ -104,6 +111,9 @@ def from_table(
                 f"Name the column for {role} with {flag(role)}. {table.path} has "
                 f"{gw.listing(table.names, 20)}."
             )
+    if both := set(chosen["y"]).intersection(chosen["concepts"]):
+        raise gw.SettingsError(f"{gw.listing(both)} cannot be both a concept and y.")
+    table.select(roles.categorical, required=use.side is None)  # Refuses a misspelt name.
     taken = {name for names in chosen.values() for name in names}
     free = [name for name in table.names if name not in taken]
     x: Any
@@ -148,12 +158,16 @@ def _inputs(
         raise gw.DataError(
             "This model reads texts or images: name a column with --text or --images."
         )
-    wanted, dropped = [*map(key, table.select(roles.x))], set(map(key, chosen["drop"]))
+    # A * takes in no label but the protected attribute, which a model may well see.
+    labels = {name for role in LABELS if role != "protected" for name in chosen[role]}
+    named = set(map(key, roles.x))
+    given = [name for name in table.select(roles.x) if key(name) in named or name not in labels]
+    wanted, dropped = [*map(key, given)], set(map(key, chosen["drop"]))
     if known and (wanted not in ([], needed := [*map(key, fixed)]) or dropped.intersection(needed)):
         raise gw.SettingsError(
             f"--x and --drop cannot change the model's inputs, {gw.listing(fixed)}."
         )
-    names = list(fixed) or [n for n in table.select(roles.x) if n not in chosen["drop"]]
+    names = list(fixed) or [name for name in given if name not in chosen["drop"]]
     own = set(map(table.find, names))
     for role in ("y", "event"):
         if use.model is None and (both := own.intersection(chosen[role])):
@@ -168,7 +182,10 @@ def _inputs(
     frame = {n: table.labels(n, levels[n]) if n in levels else table.column(n, kind) for n in names}
     if extra:  # Such as the dates of a series, or covariates.
         frame |= {name: table.column(name, "unused") for name in free}
-    return pd.DataFrame(frame)
+    inputs = pd.DataFrame({name: column.array for name, column in frame.items()})
+    if known and known.levels:  # An unknown level is then refused under its row in the file.
+        known.encode(inputs.set_axis(table.rows))
+    return inputs
 
 
 def _levels(frame: pd.DataFrame) -> dict[str, tuple[Any, ...]]:
@@ -180,18 +197,32 @@ def _without_ids(
     table: Table, chosen: dict[str, list[str]], names: list[str], *, ask: bool = True
 ) -> list[str]:
     """Keep identifiers from becoming inputs. One that differs in every row names the rows."""
-    kept = []
+    kept, wary = [], ask and (chosen["y"] or chosen["event"])  # A series may count its steps.
     for name in names:
-        if not _IDENTIFIER.fullmatch(key(name)) or table.column(name, "unused").dtype.kind == "M":
-            kept.append(name)
-        elif table.written(name).is_unique:
-            chosen["ids"] = chosen["ids"] or [name]
-        elif ask:
+        words = key(_WORD_START.sub(" ", name))  # As in StudyID.
+        if _IDENTIFIER.fullmatch(words) and table.column(name, "unused").dtype.kind != "M":
+            if table.written(name).is_unique:
+                chosen["ids"] = chosen["ids"] or [name]
+            elif ask:
+                raise gw.DataError(
+                    f"Column {name!r} looks like an identifier, and repeats. Give it as --subject "
+                    "if it marks one patient or run, or else in --drop or --x."
+                )
+        elif wary and _PERHAPS_IDENTIFIER.fullmatch(words) and _numbers_rows(table.written(name)):
             raise gw.DataError(
-                f"Column {name!r} looks like an identifier, and repeats. Give it as --subject if "
-                "it marks one patient or run, or else in --drop or --x."
+                f"Column {name!r} seems to number the rows. Give it as --ids or --subject, or in "
+                "--drop. If it is a measurement, give --x '*' to take all columns."
             )
+        else:
+            kept.append(name)
     return kept
+
+
+def _numbers_rows(cells: "pd.Series[Any]") -> bool:
+    """Tell whether a column holds whole numbers, few of which repeat."""
+    cells = cells[cells != ""]
+    distinct = cells.nunique() >= max(_TELLING_ROWS, 0.9 * len(cells))
+    return distinct and bool(cells.str.isdigit().all())
 
 
 def _label(table: Table, roles: Roles, role: str, chosen: dict[str, list[str]]) -> Any:

@@ -1,5 +1,6 @@
 """A table whose columns are read as numbers, dates or labels when they are asked for."""
 
+import contextlib
 import fnmatch
 import functools
 import itertools
@@ -35,7 +36,9 @@ class Format:
 
     sheet: str | None = gw.setting(None, "The sheet of a workbook that has several.")
     header_row: int | None = gw.setting(None, "The row with the column names, or 0 for none.")
-    encoding: str | None = gw.setting(None, "The encoding of text, such as cp1252.")
+    encoding: str | None = gw.setting(
+        None, "The encoding of text that is not UTF-8, such as cp1252."
+    )
     decimal: Literal["point", "comma"] | None = gw.setting(None, "The decimal mark.")
     dates: Literal["day-first", "month-first"] | None = gw.setting(None, "How to read 01/02/2024.")
     categorical: tuple[Column, ...] = gw.setting(
@@ -55,7 +58,7 @@ def read_table(path: Path, form: Format) -> "Table":
     elif suffix_of(path) in PARQUET:
         grid = _read_parquet(path)
     else:
-        grid = grids.read_csv(path, grids.read_utf8(path, form.encoding), form.header_row)
+        grid = grids.read_csv(path, grids.read_text(path, form.encoding).encode(), form.header_row)
     return Table(path, grid, form)
 
 
@@ -156,8 +159,12 @@ class Table:
 
     def written(self, name: str) -> "pd.Series[Any]":
         """Give a column as it is written, without padding."""
+        cells = self._cells[self.find(name)]
+        if pa.types.is_floating(cells.type):  # Or a workbook's long ids would get an exponent.
+            with contextlib.suppress(pa.ArrowInvalid):
+                cells = cells.cast(pa.int64())
         try:
-            cells = self._cells[self.find(name)].cast(grids.TEXT).fill_null("")
+            cells = cells.cast(grids.TEXT).fill_null("")
         except pa.ArrowException as error:
             raise gw.DataError(f"{self.path}: {name!r} holds lists or bytes. Drop it.") from error
         return pd.Series(pc.utf8_trim_whitespace(cells), dtype=pd.StringDtype("pyarrow"))
@@ -179,7 +186,9 @@ class Table:
         if merged := [(a, b) for a, b in zip(texts, labels, strict=True) if b and a != str(b)]:
             pairs = gw.listing((f"{a!r} as {b!r}" for a, b in merged), 3)
             say(f"In {name!r}, read {pairs}. To keep them apart, give it as --categorical.")
-        return pd.Series(np.array(labels, object)[codes], name=name)
+        return pd.Series(
+            np.array(labels, object)[codes], name=name, dtype="category" if exact else None
+        )
 
     def column(self, name: str, kind: Kind = "any") -> "pd.Series[Any]":
         """Give a column as numbers, dates or labels, whichever it holds.

@@ -19,12 +19,17 @@ _CALL = re.compile(r"gw\.(?:Data|wrap|load)\([^()]*?(\w+)=(?:[^()]|\([^()]*\))*\
 _KEYWORD = re.compile(r"(?<![\w'\"-])(\w+)=(?=[\s.,;]|$)")
 _PHRASES = {
     "to gw.wrap, as": "as",
+    "give gw.wrap a ": "give a ",
+    "Drop it from x.": "Leave it out with --drop.",
+    "Convert it to numbers or drop it.": "Convert it to numbers, or leave it out with --drop.",
+    "use, say, .dt.days.": "name the column of start dates with --since.",
     "Build one and pass it:": "Name the model that it was made from with",
     "Wrap the module as before and pass it:": "Give the same --preprocess, and",
 }
 _ADVICE = {
     "event must be": "Say which value is the event with --event-value.",
     "holds texts or images": "For plain numbers from images, give --pixels.",
+    "shapes cannot be multiplied": "If it takes other columns, name them in its order with --x.",
 }
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import nn
 
 import glasswork as gw
+from glasswork import kit
 from glasswork_workbench import data, images
 from glasswork_workbench.roles import Roles, Use
 
@@ -53,6 +54,49 @@ def test_identifiers_never_become_inputs(read):
     assert list(read("lipid,a\n1,1\n2,2\n").x) == ["lipid", "a"]
 
 
+@pytest.mark.parametrize("name", ["MRN", "StudyID", "Patient No.", "record_number", "subject"])
+def test_identifiers_under_other_names(read, name):
+    assert list(read(f"{name},a\n5,1\n6,2\n").x) == ["a"]
+    with pytest.raises(gw.DataError, match="--subject"):
+        read(f"{name},a\n5,1\n5,2\n")
+
+
+def test_what_may_number_the_rows_is_asked_about(read):
+    rows = "".join(f"{n},{n / 7},{n % 3},{n % 2}\n" for n in range(30))
+    text = "US_Number,NO,node number,ill\n" + rows
+    with pytest.raises(gw.DataError, match="'US_Number' seems to number"):
+        read(text, y=("ill",))
+    assert list(read(text, y=("ill",), ids="US_Number").x) == ["NO", "node number"]
+    assert list(read(text, y=("ill",), x=("*",)).x) == ["US_Number", "NO", "node number"]
+
+
+def test_a_star_takes_no_label_in(read):
+    text = "us_size,us_fluid,sex,us_ill\n1,0,f,1\n2,1,m,0\n"
+    roles = {"y": ("us_ill",), "protected": ("sex",)}
+    assert list(read(text, x=("*",), concepts=("us_fluid",), **roles).x) == ["us_size", "sex"]
+    with pytest.raises(gw.SettingsError, match="us_ill cannot be both a concept and y"):
+        read(text, concepts=("us_*",), **roles)
+
+
+def test_a_misspelt_categorical_column_is_refused(read):
+    with pytest.raises(gw.DataError, match="Did you mean 'stage'"):
+        read("stage,a\n1,2\n", categorical=("stgae",))
+
+
+def test_numbered_codes_can_be_categories(shell):
+    Path("c.csv").write_text("ward,y\n" + "".join(f"{n % 12},{n % 5 % 2}\n" for n in range(60)))
+    shell("fit senn c.csv --categorical ward --epochs 1 --no-report")
+    assert len(gw.load("senn.glass").columns.levels["ward"]) == 12
+
+
+def test_advice_names_the_option(shell):
+    Path("c.csv").write_text("a,time,event\n" + "1,2024-01-31,1\n2,2024-02-20,0\n" * 20)
+    assert "--since" in shell.fails("fit vadesc c.csv")
+    assert "--x" in shell.fails("explain saliency nets:linear rows.csv --drop c")
+    Path("c.csv").write_text("a,time,event\n" + "".join(f"{n},{n},1\n" for n in range(1, 40)))
+    assert "--drop" in shell.fails("fit vadesc c.csv")
+
+
 def test_the_event_is_never_guessed(read, shell):
     text = "a,days,status,censored\n1,5,1,0\n2,6,2,1\n3,7,,1\n"
     np.testing.assert_array_equal(
@@ -77,6 +121,8 @@ def test_a_model_s_columns_and_levels_are_matched_in_any_case(read):
     )
     rows = read("Smoker,note,Month,SEX\nyes,1,01,m\nno,?!,02,f\n", model)
     assert model.predict(rows).tolist() == [[1, 1, 1], [0, 2, 0]]
+    with pytest.raises(gw.DataError, match="'sex' holds 'x' in row 4"):
+        read("smoker,month,sex\n1,1,\n\n1,1,x\n", model)
     with pytest.raises(gw.SettingsError, match="cannot change"):
         read("smoker,month,sex\n1,1,m\n", model, drop=("sex",))
 
@@ -98,6 +144,15 @@ def test_arrays(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(gw.DataError, match="Cannot read"):
         data.read(path, Roles(), Use())
+
+
+def test_an_array_that_is_explained_row_by_row_stays_on_disk(shell, monkeypatch):
+    np.save("rows.npy", x := np.arange(30, dtype=np.float32).reshape(10, 3))
+    monkeypatch.setattr(data, "_MOST_ARRAY_BYTES", 100)
+    line = "explain input_x_gradient nets:linear rows.npy --target 1 --shards parts --no-report"
+    assert "Warning" not in shell(line)
+    np.testing.assert_allclose(gw.Shards("parts").take(range(10)).values, x * [1, -2, 3])
+    assert "limit" in shell.fails("fit gvar rows.npy")
 
 
 def test_a_folder_of_images_by_class(shell):
@@ -124,7 +179,9 @@ def test_an_image_is_read_upright_and_opaque():
     clear = images.read_image(saved(Image.new("RGBA", (2, 2))), "a")
     assert clear.getpixel((0, 0)) == (255, 255, 255)
     deep = images.read_image(saved(Image.fromarray(np.full((2, 2), 13107, np.uint16))), "a")
-    torch.testing.assert_close(images.pixels(deep, 3, (1, 1)), torch.full((3, 1, 1), 0.2))
+    torch.testing.assert_close(
+        images.pixels(deep, kit.Picture((3, 1, 1), 255)), torch.full((3, 1, 1), 51.0)
+    )
 
 
 def test_what_is_not_one_image_is_refused():

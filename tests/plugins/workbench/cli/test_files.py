@@ -15,7 +15,7 @@ import torch
 from python_calamine import CalamineWorkbook
 
 import glasswork as gw
-from glasswork_workbench import page
+from glasswork_workbench import outputs, page
 
 EXPLAIN = "explain input_x_gradient nets:linear rows.csv --target 1"
 
@@ -76,19 +76,26 @@ def test_an_output_never_replaces_an_input(shell):
     gw.save(torch.nn.Linear(3, 1), "model.glass")
     torch.save(torch.nn.Linear(3, 1).state_dict(), "net.pt")
     Path("link.glass").symlink_to("rows.csv")
+    Path("link.html").symlink_to("nets.py")
     Path("input_x_gradient.html").write_text("earlier")
     before = contents()
     for line in (
-        f"{EXPLAIN} --out rows.csv",
         f"{EXPLAIN} --out link.glass",
-        f"{EXPLAIN} --out a.glass --report ./nets.py",
+        f"{EXPLAIN} --out a.glass --report ./link.html",
         "explain saliency model.glass rows.csv --out model.glass",
         "edit bias_pruning nets:linear rows.csv --weights net.pt --weights-out net.pt",
-        "report model.glass --out model.glass",
     ):
         assert "is an input" in shell.fails(line)
     assert "exists" in shell.fails(EXPLAIN)
-    assert "names of their own" in shell.fails(f"{EXPLAIN} --out a.html")
+    assert "--report" in shell.fails(f"{EXPLAIN} --out input_x_gradient.glass")
+    assert "names of their own" in shell.fails(f"{EXPLAIN} --out a --report a")
+    for line in (
+        f"{EXPLAIN} --out rows.csv",
+        f"{EXPLAIN} --out numbers.xlsx",
+        f"{EXPLAIN} --out a.glass --report a.pdf",
+        "report --out model.glass other.glass",
+    ):
+        assert "so it cannot be" in shell.fails(line)
     assert "no folder" in shell.fails(f"{EXPLAIN} --out nowhere/a.glass")
     assert "not a file" in shell.fails(f"{EXPLAIN} --out .")
     assert contents() == before
@@ -102,6 +109,29 @@ def test_users_text_stays_text_in_a_workbook(shell):
     assert cells == [["row", "=a", "{=b}", "c"], ["007", 1, -4, 9], ["=1+1", 4, -10, 18]]
     shell("report a.glass --table a.parquet")
     assert pd.read_parquet("a.parquet").to_numpy().tolist() == cells[1:]
+
+
+def test_every_kind_of_cell_reaches_a_workbook(tmp_path):
+    frame = pd.DataFrame(
+        {
+            "number": [np.nan, -np.inf],
+            "count": pd.array([None, 2], "Int64"),
+            "flag": [True, False],
+            "day": pd.to_datetime([None, "2024-01-31 08:30"], utc=True),
+            "band": pd.cut([1, 9], [0.5, 5.5]),
+        }
+    )
+    outputs._write_workbook({"cells": frame}, tmp_path / "a.xlsx")
+    with CalamineWorkbook.from_path(tmp_path / "a.xlsx") as book:
+        assert book.get_sheet_by_index(0, load_merged_cells=False).to_python()[1:] == [
+            ["", "", True, "", "(0.5, 5.5]"],
+            ["-inf", 2, False, pd.Timestamp("2024-01-31 08:30"), ""],
+        ]
+
+
+def test_a_read_only_folder_is_refused_before_the_work(shell, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    assert "read-only" in shell.fails(EXPLAIN)
 
 
 def test_one_report_of_several_files_and_of_shards(shell):

@@ -5,6 +5,7 @@ import datetime as dt
 import gzip
 import math
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -66,8 +67,8 @@ def read(tmp_path):
 SPELLINGS = {
     "clean": CLEAN,
     "byte-order mark": CLEAN.encode("utf-8-sig"),
-    "windows": GERMAN.replace("\n", "\r\n").encode("cp1252"),
-    "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "windows": GERMAN.replace("\n", "\r\n"),
+    "tabs": CLEAN.replace(",", "\t"),
     "old mac": CLEAN.replace("\n", "\r"),
     "title": "Cohort, 2024\n\n" + CLEAN,
     "padded title": "sep=;\nCohort;;;;\n;;;;\n" + GERMAN,
@@ -97,6 +98,12 @@ def test_other_formats_give_it_too(read, tmp_path):
     typed = EXPECTED.assign(seen=EXPECTED.seen.dt.date, age=EXPECTED.age.map(Decimal))
     typed.set_index("id").to_parquet(tmp_path / "t.parquet")
     assert_same(frame_of(tmp_path / "t.parquet")[list(EXPECTED)], EXPECTED)
+
+
+@pytest.mark.parametrize("suffix", ["xlsb", "xls", "ods"])
+def test_other_kinds_of_workbook_give_it_too(suffix):
+    # The files hold EXPECTED, as pyxlsbwriter, xlwt and odfpy write it.
+    assert_same(frame_of(Path(__file__).parent / "workbooks" / f"table.{suffix}"), EXPECTED)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +156,11 @@ def test_day_numbers_are_dates_under_that_name(read):
 
 def test_long_numbers_stay_text(read):
     assert read("a,b\n12345678901234567,1\n").a[0] == "12345678901234567"
+
+
+def test_a_workbook_s_long_ids_keep_their_digits(tmp_path):
+    pd.DataFrame({"id": [123456789010, 7], "a": 1}).to_excel(tmp_path / "t.xlsx", index=False)
+    assert read_table(tmp_path / "t.xlsx", Format()).written("id").tolist() == ["123456789010", "7"]
 
 
 def test_a_workbook_with_merged_cells_errors_and_several_sheets(tmp_path):
@@ -219,12 +231,16 @@ def test_a_typed_number():
     ("header", "encoding"),
     [
         ("Temp (°C);Dose (µg)", "cp1252"),
-        ("BMI kg/m²;durée", "cp1252"),
+        ("BMI kg/m²;durée", "utf-16"),
         ("płeć;ciśnienie", "cp1250"),
         ("возраст;t °C", "cp1251"),
         ("年齢;性別", "cp932"),
     ],
 )
-def test_a_few_foreign_letters_show_a_windows_encoding(tmp_path, header, encoding):
-    (path := tmp_path / "rows.csv").write_bytes(f"{header}\r\n1,5;2\r\n".encode(encoding))
-    assert read_table(path, Format()).names == header.split(";")
+def test_another_encoding_is_asked_for_and_never_guessed(read, header, encoding):
+    content = f"{header}\r\n1,5;2\r\n".encode(encoding)
+    with pytest.raises(gw.DataError, match=r"not UTF-8.*--encoding"):
+        read(content)
+    assert read(content, encoding=encoding).to_dict("list") == dict(
+        zip(header.split(";"), [[1.5], [2]], strict=True)
+    )

@@ -90,9 +90,7 @@ class Input:
                 raise gw.DataError("The arrays differ in shape.")
             joined = np.stack(views)
         elif views and self.picture is not None:
-            channels, height, width = self.picture.shape
-            sized = [pixels(view, channels, (height, width)) for view in views]
-            joined = torch.stack(sized) * self.picture.white
+            joined = torch.stack([pixels(view, self.picture) for view in views])
         return {"views": [joined]} if self.several else joined
 
 
