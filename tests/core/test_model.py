@@ -1,6 +1,7 @@
 import collections
 import sys
 
+import attrs
 import numpy as np
 import pandas as pd
 import pytest
@@ -299,3 +300,55 @@ def test_a_single_named_label_is_a_target():
     result = gw.explain("saliency", model, x, target="fluid", absolute=False)
     assert torch.equal(result.values, layer.weight.expand(2, 3))
     assert result.labels == [["fluid"], ["fluid"]]
+
+
+@pytest.mark.parametrize("classifies", [True, False])
+@pytest.mark.parametrize("piped", [True, False])
+def test_the_advice_for_a_scikit_learn_model_works(classifies, piped):
+    from sklearn import linear_model, pipeline, preprocessing
+
+    x = torch.randn(30, 3).double().numpy()
+    model = linear_model.LogisticRegression() if classifies else linear_model.Ridge()
+    model = pipeline.make_pipeline(preprocessing.StandardScaler(), model) if piped else model
+    model.fit(x, x[:, 0] > 0)
+    with pytest.raises(gw.ModelError, match="Wrap its method") as caught:
+        gw.wrap(model)
+    call = str(caught.value).partition(": ")[2].partition(". ")[0]
+    wrapped = eval(call, {"gw": gw, "model": model, "training_rows": x})
+    expected = model.predict_proba(x) if classifies else model.predict(x)
+    assert wrapped.predict(x).numpy() == pytest.approx(expected)
+
+
+def test_a_function_may_use_a_name_that_is_set_later():
+    model = gw.wrap(lambda x: later(x))
+    later = torch.neg
+    assert model.predict(torch.ones(1, 1)).item() == -1
+
+
+def test_a_segmentation_has_its_classes_first():
+    x, several, one = torch.randn(2, 3, 4, 5), nn.Conv2d(3, 3, 1), nn.Conv2d(3, 1, 1)
+    assert_close(gw.wrap(several).probabilities(x), several(x).softmax(1))
+    assert_close(gw.wrap(one).probabilities(x), one(x).sigmoid())
+
+
+def test_batch_statistics_never_mix_rows():
+    net, x = nn.BatchNorm2d(3, track_running_stats=False), torch.randn(2, 3, 4, 4)
+    with pytest.raises(gw.ModelError, match="batch_size=1"):
+        gw.wrap(net).predict(x)
+    assert_close(gw.wrap(net, batch_size=1).predict(x)[1:], net(x[1:]))
+
+
+def test_other_frames_of_a_call_are_matched_to_the_first_by_name():
+    frame = pd.DataFrame(torch.randn(12, 3).numpy(), columns=["a", "b", "c"])
+    net, turned = nn.Linear(3, 1), frame[["c", "a", "b"]]
+
+    @attrs.frozen(kw_only=True)
+    class Keep(gw.Editor):
+        name = "keep"
+
+        def edit(self, model, data):
+            assert_close(model.predict(data.validation), model.predict(data))
+            return model
+
+    edited = gw.edit(Keep, net, frame, validation=turned)
+    assert_close(edited.predict(turned), gw.wrap(net).predict(frame))

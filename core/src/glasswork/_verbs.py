@@ -66,14 +66,10 @@ class Explaining:
 
     @classmethod
     def of(cls, explainer: Explainer, model: Model, data: Any, executor: Executor | None) -> Self:
-        """Check the data, and give a model without column names those of a numeric frame."""
+        """Check the data, and isolate the model."""
         data = _checked(explainer, data, None)
         with _autograd():
-            view = model.isolated()
-        nameless = explainer.rowwise and view.columns is None and is_frame(data.x)
-        if nameless and not (own := Columns.of(data.x)).levels:
-            view = view.replace(columns=own)
-        return cls(explainer, view, data, executor)
+            return cls(explainer, _named(explainer, model, data).isolated(), data, executor)
 
     def batch_rows(self) -> int:
         """Choose the rows of a batch, so that each of the executor's workers gets several."""
@@ -167,6 +163,13 @@ def _checked(method: Method, data: Any, validation: Any) -> Data:
     return checked
 
 
+def _named(method: Method, model: Model, data: Data) -> Model:
+    """Give a model without column names those of a numeric frame."""
+    if not method.tabular or model.columns or not is_frame(data.x):
+        return model
+    return model if (own := Columns.of(data.x)).levels else model.replace(columns=own)
+
+
 def _returned(method: Method, value: object, wanted: type[T]) -> T:
     if not isinstance(value, wanted):
         raise PluginError(f"{method.name} returned {type(value).__name__}, not {wanted.__name__}.")
@@ -185,7 +188,7 @@ def _explain(explainer: Explainer, model: Model, data: Data) -> Explanation:
 
 def _edit(editor: Editor, model: Model, data: Data) -> Model:
     with _autograd():
-        return _returned(editor, editor.edit(model.copy(), data), Model)
+        return _returned(editor, editor.edit(_named(editor, model, data).copy(), data), Model)
 
 
 def _fit(family: Family, device: str | torch.device | None, data: Data) -> Model:

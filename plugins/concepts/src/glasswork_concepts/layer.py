@@ -50,10 +50,7 @@ class Layer:
 
     @classmethod
     def of(cls, model: gw.Model, data: gw.Data, layer: str | None, pool: bool = True) -> "Layer":
-        """Find the layer. A frame's columns are then matched by name in all other rows."""
-        if model.columns is None and hasattr(data.x, "columns"):
-            columns = gw.Columns.of(data.x)
-            model = model if columns.levels else model.replace(columns=columns)
+        """Find the layer."""
         row, notes = model.prepare(next(data.batches(1)).x), {}
         if layer is None:
             if (layer := (ending := kit.Ending.of(model, row)).hidden) is None:
