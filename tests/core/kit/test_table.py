@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+import torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -49,3 +50,17 @@ def test_measurements_do_not_become_categories(cells, fault):
         kit.TableEncoder.fit(TRAIN.assign(crp=cells))
     for codes in (pd.Categorical(cells), [f"{i:03}" for i in range(40)]):
         assert len(kit.TableEncoder.fit(TRAIN.assign(crp=codes)).columns.levels["crp"]) == 40
+
+
+@pytest.mark.parametrize("rows", [200, 200_000])
+def test_an_outcome_is_found_in_another_unit_or_coding(rows):
+    days, dead = 5000 * torch.rand(rows), (torch.rand(rows) < 0.3).float()
+    outcomes, columns = {"time": days, "event": dead}, gw.Columns(("constant", "other"))
+
+    def check(column):
+        kit.check_table(torch.stack([torch.full((rows,), 0.1), column], 1), columns, outcomes)
+
+    check(days + 100 * torch.randn(rows))
+    for name, column in {"time": (days / 30.4).round(decimals=1), "event": dead + 1}.items():
+        with pytest.raises(gw.DataError, match=f"'other' is the {name}"):
+            check(column)

@@ -17,6 +17,7 @@ from glasswork._rows import plain
 _TELLING_ROWS, _TELLING_CASES = 30, 5  # With fewer, a column may equal an outcome by chance.
 _RARE_ROWS, _RARE_SHARE = 3, 0.1  # A new level that passes both is a change of coding.
 _FEW_NUMBERS = 10
+_SAME = 0.9999  # The correlation of an outcome with itself in another coding or unit, rounded.
 _DIGITS, _NUMBER = re.compile(r"\d+"), re.compile(r"-?\d+([.,]\d+)?")
 
 
@@ -106,10 +107,10 @@ class TableEncoder(nn.Module):
         ]
         owners, levels = torch.tensor(pairs, device="cpu").T.contiguous()
         expand = Expansion(owners, levels, matrix.new_full((len(pairs),), torch.nan))
-        wide = matrix if whole and expand.numeric else expand(matrix)
+        spread = matrix if whole and expand.numeric else expand(matrix)
         average = torch.mean if whole else torch.nanmean
-        mean = average(wide, 0).nan_to_num()
-        deviation = average((wide - mean).square_(), 0).sqrt().nan_to_num()
+        mean = average(spread, 0).nan_to_num()
+        deviation = average((spread - mean).square_(), 0).sqrt().nan_to_num()
         varies = (levels < 0) & (deviation > 1e-6 * mean.abs())
         scale = torch.where(varies, deviation, 1).float()
         return cls(columns, Expansion(owners, levels, mean.float()), mean.float(), scale)
@@ -163,26 +164,36 @@ def _refuse_measurements(name: str, levels: tuple[Any, ...]) -> None:
 def check_table(
     matrix: Tensor, columns: gw.Columns, outcomes: Mapping[str, Tensor], most_levels: int = 10_000
 ) -> None:
-    """Refuse an (N, columns) table that holds an identifier, or one of the (N,) `outcomes`."""
+    """Refuse an (N, columns) table that holds an identifier, or one of the (N,) `outcomes`.
+
+    An outcome is found in any linear unit or coding. Only a `"target"` of over two values must
+    equal the column, since a regression may rightly be linear in one.
+    """
     for name, levels in columns.levels.items():
         if len(levels) > min(most_levels, max(len(matrix) // 2, 20)):
             raise gw.DataError(
                 f"Column {name!r} has {len(levels)} different texts, such as {levels[0]!r}. Drop "
                 "it if it is an identifier, or else convert it to numbers or merge its rare levels."
             )
-    gaps = matrix.isnan()
     for name, codes in outcomes.items():
-        codes = codes.to(matrix)[:, None]
-        known = codes[~codes.isnan()]
+        rows = ~codes.isnan().to(matrix.device)
+        known = codes.to(matrix.device, torch.float64)[rows]
         if len(known) < _TELLING_ROWS or (known != known.median()).sum() < _TELLING_CASES:
             continue
-        for cells, fault in ((matrix, "is"), (gaps, "is filled or empty by")):
-            for copy in (codes, 1 - codes):  # A flag may be coded the other way round.
-                if len(same := ((cells == copy) | copy.isnan()).all(0).nonzero()):
-                    column = columns.names[int(same[0])]
-                    raise gw.DataError(
-                        f"Column {column!r} {fault} the {name} itself. Drop it from x."
-                    )
+        for cells, fault in ((matrix, "is"), (matrix.isnan(), "is filled or empty by")):
+            alike = torch.cat([_correlation(part[rows], known) for part in cells.split(32, 1)])
+            if name == "target" and len(known.unique()) > 2:
+                alike *= (cells[rows] == known.to(matrix)[:, None]).all(0)
+            if len(same := (alike.abs() > _SAME).nonzero()):
+                column = columns.names[int(same[0])]
+                raise gw.DataError(f"Column {column!r} {fault} the {name} itself. Drop it from x.")
+
+
+def _correlation(cells: Tensor, codes: Tensor) -> Tensor:
+    """Correlate each of (N, columns) with (N,) codes. One that is constant or has gaps is NaN."""
+    cells, codes = cells.double() - cells[0].double(), codes - codes.mean()
+    cells -= cells.mean(0)
+    return codes @ cells / (cells.square_().sum(0) * (codes @ codes)).sqrt()
 
 
 def read(rows: Any, columns: gw.Columns) -> Tensor:
