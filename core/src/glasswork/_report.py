@@ -3,6 +3,7 @@
 import base64
 import functools
 import io
+import math
 from collections.abc import Iterator, Mapping
 from importlib import resources
 from os import PathLike
@@ -53,7 +54,9 @@ def _text(value: Any) -> str:
             middle, low, high = (f"{v:.3g}" for v in (numbers.median(), *numbers.aminmax()))
             return f"median {middle}, from {low} to {high}"
         value = numbers.item() if len(numbers) else ""
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return "—" if math.isnan(value) else f"{value:.4g}"
+    return str(value)
 
 
 def _section(name: str, value: Explanation | Model) -> dict[str, Any]:

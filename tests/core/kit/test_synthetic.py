@@ -24,3 +24,8 @@ def test_the_mlp_has_the_gain_of_scikit_learns_matrices():
     theirs = np.maximum(np.maximum(x @ a, 0) @ b, 0) @ c
     ours = kit.random_mlp(200, 200, 200, np.random.default_rng(1), rank=100)(x)
     assert ours.std() == pytest.approx(theirs.std(), rel=0.15)
+
+
+def test_ties_at_the_median_go_to_the_smaller_half():
+    scores = np.array([[1.0, 1, 0], [2, 1, 1], [3, 1, 1], [4, 2, 1]])
+    assert kit.upper_half(scores).sum(0).tolist() == [2, 1, 3]

@@ -11,7 +11,7 @@ from glasswork.kit._labels import Label, subject_keys
 from glasswork.kit._precision import wide
 from glasswork.kit._scores import concept_scores, ranking, score
 from glasswork.kit._site import Site, sites
-from glasswork.kit._synthetic import correlated_normal, random_mlp, random_spd
+from glasswork.kit._synthetic import correlated_normal, random_mlp, random_spd, upper_half
 from glasswork.kit._table import TableEncoder, check_table
 from glasswork.kit._text import shorten
 from glasswork.kit._training import History, minibatches, minimise, seeded, train
@@ -54,5 +54,6 @@ __all__ = [
     "subject_keys",
     "token_mask",
     "train",
+    "upper_half",
     "wide",
 ]

@@ -49,3 +49,9 @@ def random_mlp(
     shapes = (inputs, hidden), (hidden, hidden), (hidden, outputs)
     first, second, third = (_low_rank(*shape, rank, rng) for shape in shapes)
     return lambda x: np.maximum(np.maximum(x @ first, 0) @ second, 0) @ third
+
+
+def upper_half(scores: Array) -> NDArray[np.bool_]:
+    """Cut each column at its median. Ties go to the side that keeps the halves more equal."""
+    above, reached = scores > (median := np.median(scores, 0)), scores >= median
+    return np.where(reached.mean(0) - 0.5 <= 0.5 - above.mean(0), reached, above)
