@@ -130,8 +130,8 @@ def neighbours():
                 .kneighbors(net[:2](x).numpy())[1]
             )
 
-        theirs, expected = timed(peer, 1)
-        ours, result = timed(lambda: gw.explain("nearest_neighbours", net, x, corpus=corpus), 1)  # noqa: B023
+        theirs, expected = timed(peer)
+        ours, result = timed(lambda: gw.explain("nearest_neighbours", net, x, corpus=corpus))  # noqa: B023
         lines.append(
             [
                 rows,

@@ -138,3 +138,15 @@ def test_few_rows_equal_rows_and_no_criticisms():
     assert result.discrepancy.tolist() == [0, 0]
     assert len(result.to_frame()) == 2
     assert result.plot().axes
+
+
+@pytest.mark.parametrize(("name", "size"), [("nearest_neighbours", 9001), ("nearest_miss", 2021)])
+def test_a_large_corpus_gives_what_brute_force_does(name, size):
+    x, corpus = torch.randn(130, 64), torch.randn(size, 64)
+    corpus[-9:] = x[:9] + 0.01  # Past the last whole group.
+    net = torch.nn.Linear(64, 2)
+    apart = torch.cdist(x.double(), corpus.double())
+    if name == "nearest_miss":
+        apart[net(x).argmax(1)[:, None] == net(corpus).argmax(1)] = torch.inf
+    found = gw.explain(name, net, x, corpus=corpus).distances
+    assert found == pytest.approx(apart.topk(5, largest=False).values, abs=1e-4)

@@ -10,6 +10,7 @@ from torch import Tensor
 import glasswork as gw
 from glasswork import kit
 from glasswork_cases.examples import Examples
+from glasswork_cases.pairs import inner, lowest
 from glasswork_cases.space import Space
 
 _PAIRS = 2**23  # The most numbers in a block of rows by members.
@@ -17,7 +18,7 @@ _PAIRS = 2**23  # The most numbers in a block of rows by members.
 
 def blocks(rows: int, width: int) -> Iterator[slice]:
     """Slice the rows so that a block with `width` numbers for each is of bounded size."""
-    step = max(_PAIRS // width, 1)
+    step = 1 << max((_PAIRS // width).bit_length() - 1, 0)  # Powers of two multiply fastest.
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
@@ -66,13 +67,13 @@ class Roster:
         theirs, ours = (
             torch.tensor(codes, device=device) for codes in (self._subjects[members], own)
         )
-        return lambda some: ours[some, None] == theirs
+        return lambda some: (theirs[:, None] == ours[some]).T  # Laid out as `cheapest` reads it.
 
     def examples(self, members: Tensor, scores: Tensor, measure: str, **fields: Any) -> Examples:
         """Make the result. It names only the members that were chosen."""
         return Examples(
             members=members.cpu(),
-            member_ids=[[self.ids[m] for m in row[row >= 0].tolist()] for row in members.cpu()],
+            member_ids=[[self.ids[m] for m in row if m >= 0] for row in members.tolist()],
             scores=scores.cpu(),
             measure=measure,
             corpus_size=len(self.ids),
@@ -136,11 +137,11 @@ class Embedded:
 
         Gives (n, count) positions, with -1 where only barred members are left.
         """
-        prices = (slopes @ self.latents.T).addcmul_(curvatures[:, None], self.norms)
+        prices = inner(self.latents, slopes).addcmul_(self.norms[:, None], curvatures)
         if barred is not None:
-            prices.masked_fill_(barred, torch.inf)
-        lowest = prices.topk(min(count, len(self.norms)), largest=False)
-        return lowest.indices.masked_fill_(lowest.values.isinf(), -1)
+            prices.masked_fill_(barred.T, torch.inf)
+        values, members = lowest(prices, count)
+        return members.masked_fill_(values.isinf(), -1)
 
 
 @attrs.frozen(kw_only=True, eq=False, slots=False)

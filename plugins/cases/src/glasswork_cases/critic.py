@@ -9,6 +9,7 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork_cases.corpus import Embedded, Latent, Roster, blocks
+from glasswork_cases.pairs import inner
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,7 +74,12 @@ class MMDCritic(Latent):
     width: float = gw.setting(
         0.35, "The Gaussian kernel's deviation, as a share of the median distance.", above=0
     )
-    samples: int = gw.setting(10_000, "The most rows that estimate the density.", at_least=1)
+    samples: int | None = gw.setting(
+        None,
+        "The most rows that estimate the density. By default 200 for each prototype, from 2,000 to "
+        "10,000.",
+        at_least=1,
+    )
     seed: int = gw.setting(0, "Seeds the choice of those rows.", at_least=0)
 
     def explain(self, model: gw.Model, data: gw.Data) -> Summary:
@@ -92,7 +98,7 @@ class MMDCritic(Latent):
         apart = apart[apart > 1e-5 * rows.spread]
         deviation = self.width * (float(apart.median()) if len(apart) else 1.0)
         kernel = _Kernel(latents / deviation)
-        density = kernel.means(order[: self.samples])
+        density = kernel.means(order[: self.samples or 200 * min(max(self.prototypes, 10), 50)])
         prototypes, covered, discrepancy = _prototypes(kernel, density, self.prototypes)
         witness = density - covered
         criticisms = _criticisms(kernel, witness, prototypes, self.criticisms)
@@ -136,9 +142,9 @@ class _Kernel:
 
     def means(self, others: Tensor) -> Tensor:
         """Average each row's kernel with these rows, in blocks that stay in a processor's cache."""
-        right, means = self.right[others].T, self.left.new_empty(len(self.left))
+        right, means = self.right[others], self.left.new_empty(len(self.left))
         for some in blocks(len(means), 8 * len(others)):
-            means[some] = _exp(self.left[some] @ right).mean(1)
+            means[some] = _exp(inner(right, self.left[some])).mean(0)
         return means
 
 

@@ -85,11 +85,11 @@ class NearestMiss(Latent, WithCorpus):
         vectors, output = corpus.space.vectors.read(data.x)
         points = corpus.place(vectors, data)
         target = gw.Target.resolve(model, data, self.target, output=output)
-        same_subject = corpus.roster.barred(data, points.device)
+        same_subject, each = corpus.roster.barred(data, points.device), classes[:, None]
 
         def nearest(count: int, hit: bool) -> tuple[Tensor, Tensor]:
             def barred(some: slice) -> Tensor:
-                wrong = ((classes == target.index[some]) != hit) | classes.isnan()
+                wrong = ((each == target.index[some].T) != hit).logical_or_(each.isnan()).T
                 return wrong if (own := same_subject(some)) is None else wrong | own
 
             return _nearest(points, corpus, count, barred)
