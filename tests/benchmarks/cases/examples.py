@@ -37,7 +37,7 @@ print(timed(lambda: run(rows, corpus), 1, False)[0], peak_megabytes() - before)
 
 def published(points, corpus, kept, steps=10_000):
     """Fit softmax weights by Adam, with a rising penalty on all but the `kept` largest."""
-    logits = torch.zeros(len(points), len(corpus), requires_grad=True)
+    logits = points.new_zeros(len(points), len(corpus), requires_grad=True)
     optimizer = torch.optim.Adam([logits])
     for penalty in np.geomspace(0.1, 100, steps):
         optimizer.zero_grad()
@@ -145,35 +145,33 @@ def neighbours():
     table(["Rows", "Corpus", "scikit-learn, s", "Glasswork, s", "Gain", "Same members"], lines)
 
 
-def influence():
+def captum_peers(net, dataset, last):
+    """Give makers of Captum's TracIn, its TracIn on the layer `last`, and its influence there."""
     from captum.influence import NaiveInfluenceFunction, TracInCP, TracInCPFast
 
-    net, train, test = problems.digits(SEED)
-    rows, corpus = test.take(slice(100)), train.take(slice(1000))
-    dataset, batch = TensorDataset(corpus.x, corpus.y), (rows.x, rows.y)
     shared = {"checkpoints_load_func": lambda *_: 1.0, "batch_size": 250}
     summed = {"loss_fn": nn.CrossEntropyLoss(reduction="sum"), **shared}
     batched = {"sample_wise_grads_per_batch": True, **summed}
+    exact = {"layers": [last], "hessian_reg": 10.0, "projection_dim": None, **batched}
+    return (
+        lambda: TracInCP(net, dataset, ["final"], **batched),
+        lambda: TracInCPFast(net, last, dataset, ["final"], **summed),
+        lambda: NaiveInfluenceFunction(net, dataset, "final", **exact),
+    )
+
+
+def influence():
+    net, train, test = problems.digits(SEED)
+    rows, corpus = test.take(slice(100)), train.take(slice(1000))
+    batch = rows.x, rows.y
+    whole, fast, exact = captum_peers(net, TensorDataset(corpus.x, corpus.y), "7")
+    last = {"parameters": "7"}
     cases = {
-        "TracIn, all 22,000 parameters; `TracInCP`": (
-            lambda: TracInCP(net, dataset, ["final"], **batched),
-            ("tracin", {}),
-        ),
-        "TracIn, last layer; `TracInCPFast`": (
-            lambda: TracInCPFast(net, "7", dataset, ["final"], **summed),
-            ("tracin", {"parameters": "7"}),
-        ),
+        "TracIn, all 22,000 parameters; `TracInCP`": (whole, ("tracin", {})),
+        "TracIn, last layer; `TracInCPFast`": (fast, ("tracin", last)),
         "Influence, last layer; `NaiveInfluenceFunction`": (
-            lambda: NaiveInfluenceFunction(
-                net,
-                dataset,
-                "final",
-                layers=["7"],
-                hessian_reg=10.0,
-                projection_dim=None,
-                **batched,
-            ),
-            ("influence", {"parameters": "7", "damping": 0.01}),
+            exact,
+            ("influence", {**last, "damping": 0.01}),
         ),
     }
     lines = []
