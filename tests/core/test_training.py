@@ -1,3 +1,7 @@
+import copy
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,6 +29,45 @@ def test_finds_a_planted_line():
     module, x = nn.Linear(2, 1), torch.randn(64, 2)
     regress(module, x, x @ torch.tensor([[2.0], [-1.0]]), epochs=100, learning_rate=0.05)
     assert_close(module.weight, torch.tensor([[2.0, -1.0]]), atol=0.01, rtol=0)
+
+
+def test_groups_train_as_they_do_under_torchs_adamw():
+    def groups(module):
+        return [
+            {"params": module[0].parameters(), "lr": 0.1, "betas": (0.8, 0.9)},
+            {"params": [*module[1].parameters(), module.unused], "weight_decay": 0.5},
+        ]
+
+    ours, x = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1)), torch.randn(40, 2)
+    ours.unused = nn.Parameter(torch.ones(1))
+    theirs, options = copy.deepcopy(ours), {"epochs": 3, "schedule": lambda epoch: 0.5**epoch}
+    regress(ours, x, x[:, :1], groups=groups(ours), learning_rate=0.02, **options)
+    optimizer = torch.optim.AdamW(groups(theirs), 0.02, weight_decay=0)
+    regress(theirs, x, x[:, :1], optimizer=optimizer, **options)
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_minimise_solves_least_squares():
+    x, y, weights = torch.randn(20, 3), torch.randn(20), torch.zeros(3)
+
+    def objective():
+        weights.grad = x.T @ (errors := x @ weights - y)
+        return errors @ errors / 2
+
+    kit.minimise(objective, [weights], steps=25, tolerance=1e-9)
+    assert_close(weights, x.pinverse() @ y, atol=1e-3, rtol=0)
+
+
+def test_training_does_not_import_torchs_compiler():
+    script = """
+import sys, torch
+from glasswork import kit
+line = torch.nn.Linear(1, 1)
+kit.train(line, lambda x: line(x).sum(), lambda: [torch.ones(1)], epochs=1, seed=0, clip=1)
+kit.minimise(lambda: torch.ones(()), [line.bias], steps=1, tolerance=1)
+sys.exit("torch._dynamo" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
 def test_stops_early_and_keeps_the_best_epoch():

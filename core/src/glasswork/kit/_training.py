@@ -1,4 +1,8 @@
-"""The one training loop."""
+"""The one training loop.
+
+Making any of torch's optimisers imports its compiler, which takes longer than a small fit. So
+AdamW is used in its functional form here, and L-BFGS is made without the call that imports it.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +12,7 @@ from typing import Any, TypeVar
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 import glasswork as gw
 
@@ -56,6 +61,7 @@ def train(
     learning_rate: float = 1e-3,
     weight_decay: float = 0.0,
     schedule: Callable[[int], float] | None = None,
+    groups: list[dict[str, Any]] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     clip: float | None = None,
     after_step: Callable[[], None] | None = None,
@@ -79,6 +85,8 @@ def train(
         learning_rate: Of AdamW.
         weight_decay: Of AdamW.
         schedule: Maps the epoch, from 0, to a factor for the learning rate.
+        groups: AdamW's parameter groups, each with its `params` and any of `lr`, `weight_decay`
+            and `betas`. As in torch, a change to one holds from the next step.
         optimizer: Used in place of AdamW.
         clip: The largest norm of the gradient.
         after_step: Runs without gradients after each step, for a projection or a proximal step.
@@ -93,29 +101,30 @@ def train(
     parameters = [p for p in module.parameters() if p.requires_grad]
     if not parameters:
         raise gw.ModelError(f"Nothing to train in {label}: no parameter requires gradients.")
-    optimizer = optimizer or torch.optim.AdamW(
-        parameters, learning_rate, weight_decay=weight_decay, fused=True
-    )
-    rates = [group["lr"] for group in optimizer.param_groups]
+    stepper = optimizer or _AdamW(groups or [{"params": parameters}], learning_rate, weight_decay)
+    rates = [group["lr"] for group in stepper.param_groups]
+    module.eval()
+    training = list(_unfrozen(module)) if train_mode else []
     losses, best = list[float](), _Best(module, validate)
     mean = _Average(parameters, average) if average else None
     with seeded(seed, parameters[0].device), gw.progress(label, epochs) as advance:
         best.update()
         for epoch in range(epochs):
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            for group, rate in zip(stepper.param_groups, rates, strict=True):
                 group["lr"] = rate * (schedule(epoch) if schedule else 1)
-            _set_mode(module, train_mode)
+            for part in training:
+                part.training = True
             if mean:
                 mean.hide()
             steps = []
             for batch in batches():
-                optimizer.zero_grad()
+                stepper.zero_grad()
                 with torch.enable_grad():
                     value = loss(batch)
                     torch.autograd.backward(value, inputs=parameters)
                 if clip is not None:
                     nn.utils.clip_grad_norm_(parameters, clip)
-                optimizer.step()
+                stepper.step()
                 if after_step is not None:
                     with torch.no_grad():
                         after_step()
@@ -139,14 +148,59 @@ def train(
     return History(tuple(losses), tuple(best.losses[1:]), best.epoch if validate else len(losses))
 
 
-def _set_mode(module: nn.Module, training: bool) -> None:
+def minimise(
+    objective: Callable[[], Tensor], tensors: list[Tensor], *, steps: int, tolerance: float
+) -> None:
+    """Move `tensors` to the minimum of a smooth function, by L-BFGS with a line search.
+
+    `objective` gives the function's value and sets each tensor's `grad`. The search ends after
+    `steps`, or when a step changes less than `tolerance`. Each step waits for a GPU.
+    """
+    search = _LBFGS(
+        tensors, max_iter=steps, tolerance_change=tolerance, line_search_fn="strong_wolfe"
+    )
+    search.step(objective)  # type: ignore[no-untyped-call]
+
+
+class _LBFGS(torch.optim.LBFGS):
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.param_groups.append(self.defaults | param_group)
+
+
+class _AdamW:
+    """The state of torch's fused AdamW."""
+
+    def __init__(self, groups: list[dict[str, Any]], rate: float, decay: float) -> None:
+        self.param_groups = groups
+        self.state: dict[Tensor, tuple[Tensor, ...]] = {}
+        for group in groups:
+            group |= {"lr": rate, "weight_decay": decay, "betas": (0.9, 0.999)} | group
+            group["params"] = list(group["params"])
+            for p in group["params"]:
+                count = p.new_zeros((), dtype=torch.float32)
+                self.state[p] = torch.zeros_like(p), torch.zeros_like(p), count
+
+    def zero_grad(self) -> None:
+        for parameter in self.state:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            if used := [(p, p.grad, *self.state[p]) for p in group["params"] if p.grad is not None]:
+                weights, gradients, means, squares, counts = map(list, zip(*used, strict=True))
+                settings = {"lr": group["lr"], "weight_decay": group["weight_decay"], "eps": 1e-8}
+                settings |= {"fused": True, "amsgrad": False, "maximize": False}
+                settings["beta1"], settings["beta2"] = group["betas"]
+                adamw(weights, gradients, means, squares, [], counts, **settings)
+
+
+def _unfrozen(module: nn.Module) -> Iterator[nn.Module]:
     weights = [p.requires_grad for p in module.parameters()]
-    if not training or (weights and not any(weights)):
-        module.eval()
-        return
-    module.training = True
-    for child in module.children():
-        _set_mode(child, True)
+    if any(weights) or not weights:
+        yield module
+        for child in module.children():
+            yield from _unfrozen(child)
 
 
 class _Average:
