@@ -12,6 +12,7 @@ import glasswork as gw
 from glasswork.kit import seeded
 from glasswork_gvar import linear_var, lorenz96
 from glasswork_gvar.network import Gated
+from glasswork_gvar.training import Choice, Trainer
 from tests.plugins.gvar.cases import windows_of
 
 EDGES = {("dose", "level"), ("level", "pain")}
@@ -35,7 +36,29 @@ def test_closed_forms_match_the_definitions(lags, count, seed):
     slope = torch.autograd.grad(forecast[:, -1].sum(), z)[0]
     torch.testing.assert_close(network.slopes(z, count - 1), slope)
     change = (network.coefficients(following) - coefficients) / network.unit[:, 0]
-    torch.testing.assert_close(network.roughness(z, following), change.square().sum() / 5)
+    terms = network.terms(z, following)
+    torch.testing.assert_close(terms.roughness, change.square().sum((0, 1, 2)) / 5)
+    torch.testing.assert_close(terms.forecast * network.unit, forecast.T)
+
+
+@pytest.mark.parametrize("effects", [slice(None), slice(None, None, 2)])
+def test_candidates_fitted_at_once_equal_those_fitted_apart(effects):
+    trainer = Trainer(
+        values=torch.tensor(np.array(linear_var(4, 200).series)).float(),
+        membership=torch.eye(2).repeat(2, 1),
+        network=None,
+        hidden=3,
+        steps=8,
+        learning_rate=0.04,
+        batch_size=140,
+        seed=0,
+        effects=effects,
+    )
+    rows = np.split(np.arange(2, 200), [150])
+    confirmed = np.arange(32).reshape(2, 4, 4) % 3 == 0
+    choices = [Choice(2, 0.4, 0), Choice(2, 2.5, 3, confirmed), Choice(2, 1, 0.1), Choice(1, 1, 0)]
+    for choice, errors in zip(choices, trainer.errors(*rows, choices), strict=True):
+        np.testing.assert_allclose(errors, next(trainer.errors(*rows, [choice])), atol=1e-4)
 
 
 def test_forecasts_agree_and_are_near_the_noise_floor(model, planted):

@@ -75,7 +75,8 @@ def test_lorenz_96():
 
 def test_lotka_volterra_signs():
     truth = lotka_volterra(4, 1000)
-    scores = score(graph_of(truth.series), truth)
+    # The lags are given: on so small a system, rounding decides how many the search takes.
+    scores = score(graph_of(truth.series, lags=1), truth)
     assert min(scores["positive_signs"], scores["negative_signs"]) > 0.95
 
 

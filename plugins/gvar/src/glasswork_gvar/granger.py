@@ -19,6 +19,7 @@ class Granger(gw.Explainer):
 
     name: ClassVar[str] = "granger"
     rowwise: ClassVar[bool] = False
+    tabular: ClassVar[bool] = False
 
     lags: int | None = gw.setting(
         None, "The length of the forecaster's window. A GVAR knows its own.",

@@ -18,10 +18,13 @@ class Terms(NamedTuple):
     Attributes:
         forecast: (effect, N).
         energy: (effect, lags, cause), the squared size of each coefficient.
+        roughness: (effect,), the mean squared change of the coefficients from the first windows to
+            those `following` them, if any were given.
     """
 
     forecast: Tensor
     energy: Tensor
+    roughness: Tensor | None
 
 
 @gw.saveable("gvar.gated")
@@ -53,31 +56,39 @@ class Gated(nn.Module):
         self.register_buffer("anchor", anchor)
         self.register_buffer("unit", unit)
 
+    def repeat(self, copies: int) -> None:
+        """Forecast each effect several times over. They share no weight, so each trains apart."""
+        self.weight = nn.Parameter(self.weight.detach().repeat(1, copies, 1))
+        self.shift = nn.Parameter(self.shift.detach().repeat(1, copies, 1))
+        self.anchor, self.unit = self.anchor.repeat(copies, 1), self.unit.repeat(copies, 1)
+
     def _roles(self, stacked: Tensor) -> tuple[Tensor, ...]:
         hidden = len(self.shift) - 1
         return tuple(stacked.split_with_sizes([1, hidden, hidden]))
 
-    def _gates(self, z: Tensor) -> Tensor:
-        return (self._roles(self.weight)[1] @ z.flatten(1).T + self.shift[1:]).tanh()
-
     def forward(self, z: Tensor) -> Tensor:
         """Forecast the next step, (N, effect)."""
-        inputs = z.flatten(1).T
-        linear, gates, values = (_product(w, inputs) for w in self._roles(self.weight))
-        added = linear[0] + self.shift[0] + ((gates + self.shift[1:]).tanh() * values).sum(0)
+        inputs, (linear, gates, values) = z.flatten(1).T, self._roles(self.weight)
+        opened = _product(gates, inputs, self.shift[1:]).tanh()
+        added = _forecast(linear, self.shift[:1], opened, values, inputs)
         return torch.addmm(self.unit * added, self.anchor, inputs).T
 
-    def terms(self, z: Tensor) -> Terms:
-        """Give the forecast and the size of the weights, in units of `unit`."""
-        linear, rest = self.weight[0] + self.anchor / self.unit, self.weight[1:]
-        energy = linear * linear + (rest * rest).sum(0)
-        return Terms(self(z).T, energy.unflatten(1, z.shape[1:]))
-
-    def roughness(self, z: Tensor, following: Tensor) -> Tensor:
-        """Give the mean squared change of each effect's coefficients in a step, summed."""
-        change = (self._gates(following) - self._gates(z)).transpose(0, 1)
-        values = self._roles(self.weight)[2].transpose(0, 1)
-        return ((change @ change.mT) * (values @ values.mT)).sum() / len(z)
+    def terms(self, z: Tensor, following: Tensor | None) -> Terms:
+        """Give the terms in units of `unit`."""
+        # Parameters are split and never indexed, which would cost three passes in the gradient.
+        inputs = z.flatten(1).T
+        (linear, rest), (intercept, shift) = (
+            p.split_with_sizes([1, len(p) - 1]) for p in (self.weight, self.shift)
+        )
+        linear, (gates, values) = linear.addcdiv(self.anchor, self.unit), rest.split(len(shift))
+        opened, roughness = _product(gates, inputs, shift).tanh(), None
+        if following is not None:
+            after = _product(gates, following.flatten(1).T, shift).tanh()
+            change = (after - opened[..., : len(following)]).transpose(0, 1)
+            spread = values.transpose(0, 1)
+            roughness = ((change @ change.mT) * (spread @ spread.mT)).sum((1, 2)) / len(following)
+        energy = (rest * rest).sum(0).addcmul(linear, linear).view(-1, *z.shape[1:])
+        return Terms(_forecast(linear, intercept, opened, values, inputs), energy, roughness)
 
     @torch.no_grad()
     def blend(self, constant: Tensor, share: float, floor: float) -> None:
@@ -88,8 +99,9 @@ class Gated(nn.Module):
 
     def coefficients(self, z: Tensor) -> Tensor:
         """Give the generalised coefficients."""
-        linear, _, values = self._roles(self.weight)
-        added = linear + torch.einsum("hen,hed->ned", self._gates(z), values)
+        linear, gates, values = self._roles(self.weight)
+        opened = _product(gates, z.flatten(1).T, self.shift[1:]).tanh()
+        added = linear + torch.einsum("hen,hed->ned", opened, values)
         return torch.unflatten((self.anchor + self.unit * added).mT, 1, z.shape[1:])
 
     def slopes(self, z: Tensor, effect: int) -> Tensor:
@@ -101,8 +113,17 @@ class Gated(nn.Module):
         return (self.anchor[effect] + self.unit[effect] * added).view_as(z)
 
 
-def _product(weight: Tensor, inputs: Tensor) -> Tensor:
-    return torch.unflatten(weight.flatten(0, 1) @ inputs, 0, weight.shape[:2])
+def _product(weight: Tensor, inputs: Tensor, shift: Tensor | None = None) -> Tensor:
+    flat = weight.flatten(0, 1)
+    product = flat @ inputs if shift is None else torch.addmm(shift.flatten(0, 1), flat, inputs)
+    return torch.unflatten(product, 0, weight.shape[:2])
+
+
+def _forecast(
+    linear: Tensor, intercept: Tensor, opened: Tensor, values: Tensor, inputs: Tensor
+) -> Tensor:
+    gated = (opened * _product(values, inputs)).sum(0)
+    return _product(linear, inputs, intercept).squeeze(0) + gated
 
 
 @gw.saveable("gvar.supplied")
@@ -143,17 +164,16 @@ class Supplied(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         """Forecast the next step, (N, effect)."""
-        return self.terms(z).forecast.T
+        return self.terms(z, None).forecast.T
 
-    def terms(self, z: Tensor) -> Terms:
-        """Give the forecast and the mean square of the coefficients."""
-        coefficients = self.coefficients(z)
+    def terms(self, z: Tensor, following: Tensor | None) -> Terms:
+        """Give the terms, with the mean square of the coefficients as their size."""
+        coefficients, roughness = self.coefficients(z), None
         forecast = (coefficients * z[..., None]).sum((1, 2)) + self.intercept
-        return Terms(forecast.T, coefficients.square().mean(0).permute(2, 0, 1))
-
-    def roughness(self, z: Tensor, following: Tensor) -> Tensor:
-        """Give the mean squared change of each effect's coefficients in a step, summed."""
-        return (self.coefficients(following) - self.coefficients(z)).square().sum() / len(z)
+        if following is not None:
+            change = self.coefficients(following) - self.coefficients(z[: len(following)])
+            roughness = change.square().sum((0, 1, 2)) / len(following)
+        return Terms(forecast.T, coefficients.square().mean(0).permute(2, 0, 1), roughness)
 
 
 @gw.saveable("gvar.forecaster")

@@ -115,10 +115,9 @@ class Search:
     def _best(
         self, stage: str, choices: list[Choice], best: Trial | None = None, margin: float = 0
     ) -> Trial:
-        training, held = self._rows
         trainer = attrs.evolve(self.trainer, effects=self._judged)
-        for choice in choices:
-            trial = Trial(choice, trainer.errors(trainer.fit(training, choice), held, choice.lags))
+        for choice, errors in zip(choices, trainer.errors(*self._rows, choices), strict=True):
+            trial = Trial(choice, errors)
             settings = attrs.asdict(choice, filter=attrs.filters.exclude("confirmed"))
             self.trials.append({"stage": stage, **settings, "held_out_error": trial.loss})
             if best is None or trial.beats(best, margin):

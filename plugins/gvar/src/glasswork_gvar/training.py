@@ -1,8 +1,8 @@
-"""The penalised loss, and one fit under fixed settings."""
+"""The penalised loss, and fits under fixed settings."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -26,7 +26,6 @@ _HUBER = 0.3  # In root-mean-square errors: where the fit term turns from quadra
 _SMOOTHED_ROWS = 128
 _WARM_UP = 0.5  # Of the steps. At full weight from the start, the penalty stifles curved effects.
 _CONFIRMED_SPARSITY = 0.25
-_STEPS_AN_EPOCH = 25  # Each epoch waits for a GPU, and a pass over a short series is one step.
 
 
 @attrs.frozen(eq=False)
@@ -71,57 +70,56 @@ class Trainer:
     seed: int
     effects: slice = attrs.field(factory=lambda: slice(None))
 
-    def spans(self, targets: Tensor, lags: int) -> Tensor:
-        """Give each target with the window before it: (N, lags + 1, variables)."""
-        return self.values[targets[:, None] + torch.arange(-lags, 1, device=targets.device)]
+    def spans(self, lags: int) -> Tensor:
+        """Give a view of each window with the row after it: (rows - lags, lags + 1, variables)."""
+        return self.values.unfold(0, lags + 1, 1).mT
 
-    def fit(self, rows: Rows, choice: Choice) -> Gated | Supplied:
-        """Train a new network to forecast some rows."""
-        targets, lags = torch.as_tensor(rows, device=self.values.device), choice.lags
-        network = self._start(targets, lags)
+    def fit(self, rows: Rows, *choices: Choice) -> Gated | Supplied:
+        """Train a new network to forecast some rows.
+
+        Ours takes several choices with the same lags at once, and has all the effects for each.
+        """
+        lags, count = choices[0].lags, self.values.shape[1]
+        starts, every = torch.as_tensor(rows - lags, device=self.values.device), self.spans(lags)
+        network = self._start(starts + lags, lags, len(choices))
         # With an error that is not squared, this weight suits any level of noise (Belloni,
         # Chernozhukov and Wang's square-root lasso), so `sparsity` means the same on all data.
-        weight = math.sqrt(math.log(1 + lags * self.values.shape[1]) / len(targets))
-        weights = weight * torch.as_tensor(choice.weights(self.values.shape[1]), device="cpu")
-        weights = weights.permute(2, 0, 1)[self.effects].flip(1).contiguous().to(self.values)
+        weight = math.sqrt(math.log(1 + lags * count) / len(starts))
+        each = np.stack([choice.weights(count)[::-1, :, self.effects] for choice in choices])
+        weights = self.values.new_tensor(weight * each).permute(0, 3, 1, 2).flatten(0, 1)
+        smoothness = self.values.new_tensor([choice.smoothness for choice in choices])
+        smoothness = smoothness.repeat_interleave(each.shape[3])
+        smoothed = any(choice.smoothness for choice in choices)
         ramp = (min(step / (_WARM_UP * self.steps), 1) for step in itertools.count(1))
-        unit = network.unit if isinstance(network, Gated) else 1
+        unit = network.unit.chunk(len(choices))[0] if isinstance(network, Gated) else 1
 
         def loss(rows: Tensor) -> Tensor:
             """Eq. 3.7, summed over the effects, with the changes that the manual lists."""
-            spans = self.spans(targets[rows], lags)
-            forecast, energy = network.terms(spans[:, :-1])
-            squared = ((forecast - spans[:, -1, self.effects].T) / unit).square()  # (effect, N)
-            bend = _HUBER**2 * squared.detach().mean(1, keepdim=True) + 1e-8
-            total = (squared + bend).sqrt().sum() / len(rows)
-            total = total + next(ramp) * self._sparsity(energy, weights)
-            if choice.smoothness:
-                some = spans[:_SMOOTHED_ROWS]
-                total = total + choice.smoothness * network.roughness(some[:, :-1], some[:, 1:])
-            return total
+            spans = every[starts[rows]]
+            following = spans[:_SMOOTHED_ROWS, 1:] if smoothed else None
+            forecast, energy, roughness = network.terms(spans[:, :-1], following)
+            wanted = spans[:, -1, self.effects].T / unit
+            errors = forecast.view(-1, *wanted.shape) - wanted  # (choice, effect, N)
+            squared = errors * errors
+            bend = squared.detach().mean(2, keepdim=True) + 1e-8 / _HUBER**2
+            total = squared.add(bend, alpha=_HUBER**2).sqrt().sum() / len(rows)
+            total = total.add(self._sparsity(energy, weights), alpha=next(ramp))
+            return total if roughness is None else total + smoothness @ roughness
 
-        shuffled = kit.minibatches(len(targets), self.batch_size, targets.device)
-        trained = [p for p in network.parameters() if p.requires_grad]
-        optimizer = torch.optim.Adam(trained, self.learning_rate, (0.9, 0.95), fused=True)
+        shuffled = kit.minibatches(len(starts), self.batch_size, starts.device)
+        group = {"params": network.parameters(), "lr": self.learning_rate, "betas": (0.9, 0.95)}
 
         def batches() -> Iterator[Tensor]:
+            """Give all steps as one epoch, since a pass over a short series is a single step."""
             waiting: list[Tensor] = []
-            for step in range(self.steps):
-                decay = min(1, 2 * (1 - step / self.steps))
-                optimizer.param_groups[0]["lr"] = self.learning_rate * decay
-                waiting = waiting or list(shuffled())
-                yield waiting.pop()
+            with gw.progress("gvar", self.steps) as advance:
+                for step in range(self.steps):
+                    group["lr"] = self.learning_rate * min(1, 2 * (1 - step / self.steps))
+                    waiting = waiting or list(shuffled())
+                    yield waiting.pop()
+                    advance(1)
 
-        remaining = batches()
-        kit.train(
-            network,
-            loss,
-            lambda: itertools.islice(remaining, _STEPS_AN_EPOCH),
-            epochs=math.ceil(self.steps / _STEPS_AN_EPOCH),
-            seed=self.seed,
-            optimizer=optimizer,
-            label="gvar",
-        )
+        kit.train(network, loss, batches, epochs=1, seed=self.seed, groups=[group], label="gvar")
         return network
 
     def _sparsity(self, energy: Tensor, weights: Tensor) -> Tensor:
@@ -133,27 +131,33 @@ class Trainer:
         joint = _concave(energy.sum(1) @ self.membership / sizes)
         return (single + (weights.sum(1) @ self.membership * joint).sum()) / 2
 
-    def _start(self, targets: Tensor, lags: int) -> Gated | Supplied:
+    def _start(self, targets: Tensor, lags: int, copies: int) -> Gated | Supplied:
         if self.network is not None:
             own = gw.Model(self.network).copy(self.values.device).module.to(self.values.dtype)
-            return Supplied(own, self.spans(targets[:3], lags)[:, :-1])
+            return Supplied(own, self.spans(lags)[targets[:3] - lags, :-1])
         before, after = self.values[targets - 1], self.values[targets]
         persistence = (before * after).sum(0) / before.square().sum(0).clamp_min(1e-12)
         persistence = persistence.clamp(-1, 1)
         unit = (after - persistence * before).square().mean(0).sqrt().clamp_min(1e-4)
         anchor = nn.functional.pad(persistence.diag(), ((lags - 1) * len(unit), 0))
         with kit.seeded(self.seed):
-            return Gated(anchor[self.effects], unit[self.effects, None], self.hidden).to(
-                self.values
-            )
+            network = Gated(anchor[self.effects], unit[self.effects, None], self.hidden)
+        network.to(self.values).repeat(copies)
+        return network
 
-    @torch.no_grad()
-    def errors(self, network: Gated | Supplied, rows: Rows, lags: int) -> Array:
-        """Give the forecast errors, (N, effects)."""
-        targets = torch.as_tensor(rows, device=self.values.device)
-        spans = (self.spans(part, lags) for part in targets.split(self.batch_size))
-        errors = torch.cat([span[:, -1, self.effects] - network(span[:, :-1]) for span in spans])
-        return errors.cpu().double().numpy()
+    def errors(self, training: Rows, held: Rows, choices: Sequence[Choice]) -> Iterator[Array]:
+        """Fit each choice, and yield its (N, effects) errors on the held-out rows."""
+        # Neighbours with the same lags are fitted at once, unless the network is the user's.
+        ours = self.network is None
+        for _, alike in itertools.groupby(choices, lambda c: c.lags if ours else c):
+            lags = (together := list(alike))[0].lags
+            network = self.fit(training, *together)
+            starts = torch.as_tensor(held - lags, device=self.values.device)
+            with torch.no_grad():
+                parts = starts.split(self.batch_size)
+                found = torch.cat([network(self.spans(lags)[part, :-1]) for part in parts])
+            for forecast in found.chunk(len(together), 1):
+                yield (self.values[starts + lags, self.effects] - forecast).cpu().double().numpy()
 
 
 def _concave(energy: Tensor) -> Tensor:
