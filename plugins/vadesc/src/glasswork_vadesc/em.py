@@ -60,8 +60,9 @@ class Mixtures:
         `noise` is the covariance, (J, J), of a blur over which the density is averaged.
         """
         size, (first, second) = self.means.shape[2], _upper(points.design)
-        factor = torch.linalg.cholesky(self.covariances)
-        precision = torch.cholesky_inverse(factor)
+        # The plain forms of these solvers would each wait for a GPU, to check their status.
+        factor = torch.linalg.cholesky_ex(self.covariances)[0]
+        precision = torch.linalg.inv_ex(self.covariances)[0]
         shift = F.pad(noise.new_ones(size).diag(), (0, 1)).expand(*self.weights.shape, -1, -1)
         centring = torch.cat([shift, -self.means[..., None]], 3)
         form = (centring.mT @ precision @ centring)[..., first, second] * (1 + (first != second))
@@ -103,8 +104,8 @@ def maximise(
         return Mixtures(weights, means, covariances, means, counts)
     ridge = F.pad(noise.new_full((width - 1,), _RIDGE), (0, 1), value=0.1).diag()
     cross = ((shares * mean) @ points.design).double()
-    shared = torch.linalg.solve(moments.sum(1) + ridge, cross.sum(1))[:, None]
-    slopes = torch.linalg.solve(moments + ridge, cross + shared @ ridge)
+    shared = torch.linalg.solve_ex(moments.sum(1) + ridge, cross.sum(1))[0][:, None]
+    slopes = torch.linalg.solve_ex(moments + ridge, cross + shared @ ridge)[0]
     fitted = (slopes * ((moments @ slopes[..., None])[..., 0] - 2 * cross)).sum(2)
     residual = ((shares * square).sum(2) + fitted).clamp_min(0)
     deviations = ((residual + _PRIOR_ROWS / 2) / (counts + _PRIOR_ROWS)).sqrt().clamp_min(0.1)
@@ -115,7 +116,7 @@ def seeds(z: Tensor, clusters: int, restarts: int) -> Tensor:
     """Give starting shares, (R, K, N), from a few steps of k-means on random centres."""
     centres = z[torch.randint(len(z), (restarts, clusters), device="cpu").to(z.device)]
     for _ in range(5):
-        nearest = (centres @ z.T - centres.square().sum(2, keepdim=True) / 2).argmax(1)
+        nearest = (centres @ z.T - centres.square().sum(2, keepdim=True) / 2).max(1).indices
         shares = F.one_hot(nearest, clusters).mT.to(z.dtype)
         centres = shares @ z / shares.sum(2, keepdim=True).clamp_min(1)
     return shares

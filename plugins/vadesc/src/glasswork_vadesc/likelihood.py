@@ -12,7 +12,7 @@ _COLUMN_FLOOR, _COMPONENT_FLOOR = 1e-2, 1e-3
 
 
 def _normal(error: Tensor, variance: Tensor) -> Tensor:
-    return (error.square() / variance + variance.log()) / -2
+    return (variance.log() / -2).addcmul(error * error, -0.5 / variance)
 
 
 @gw.saveable("vadesc.components_likelihood")
@@ -77,19 +77,19 @@ class Mixed(nn.Module):
     def _log_probabilities(self, decoded: Tensor) -> tuple[Tensor, Tensor]:
         """Give those of each level, and of a flag's being off. An output of 0 gives the shares."""
         shares = self.shares.clamp(1e-4, 1 - 1e-4)
-        logits = (shares / (1 - self.flags * shares)).log() + 5 * decoded / self.steps
+        logits = (shares / (1 - self.flags * shares)).log().addcmul(decoded, 5 / self.steps)
         logits = logits.clamp(-30, 30)
-        total = (logits.exp() @ self.groups + self.flags + ~self.discrete).log()
+        total = torch.addmm(self.flags + ~self.discrete, logits.exp(), self.groups).log()
         return logits - total, -total
 
     def forward(self, decoded: Tensor, target: Tensor) -> Tensor:
         """Give log p(x | z) up to a constant, (N,)."""
-        known, target = ~target.isnan(), target.nan_to_num()
-        (on, off), indicator = self._log_probabilities(decoded), target / self.steps + self.shares
-        levels = indicator * on + self.flags * (1 - indicator) * off
+        missing, target = target.isnan(), target.nan_to_num()
+        on, off = self._log_probabilities(decoded)
+        indicator = self.shares.addcdiv(target, self.steps)
+        levels = (indicator * on).addcmul(self.flags * (1 - indicator), off)
         numbers = _normal(decoded - target, self.log_variance.exp() + _COLUMN_FLOOR)
-        scores = torch.where(self.discrete, levels, numbers)
-        return (scores * known).sum(1)
+        return torch.where(self.discrete, levels, numbers).masked_fill(missing, 0).sum(1)
 
     def expected(self, decoded: Tensor, *, draw: bool = False) -> Tensor:
         """Give the mean of the encoded row, or a row that `Cells` turns into a draw."""

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from glasswork import kit
+
 _MOST_EXACT, _MOST_SKETCHED, _CHUNK = 2048, 512, 4096
 
 
@@ -62,9 +64,6 @@ def cox(spectrum: Spectrum, log_time: Tensor, event: Tensor, offset: Tensor | fl
     expected = information + priors * information.square()
     prior = priors[(gradient.square() / expected + expected.log()).sum(1).argmin()]
     scaling = (events / (information + 1 / prior)).sqrt()
-    optimizer = torch.optim.LBFGS(
-        [solution], max_iter=25, tolerance_change=1e-6, line_search_fn="strong_wolfe"
-    )
 
     def step() -> Tensor:
         along_axes = solution * scaling
@@ -72,7 +71,7 @@ def cox(spectrum: Spectrum, log_time: Tensor, event: Tensor, offset: Tensor | fl
         (solution.grad,) = torch.autograd.grad(value, solution)
         return value.detach()
 
-    optimizer.step(step)
+    kit.minimise(step, [solution], steps=25, tolerance=1e-6)
     return axes @ (solution.detach() * scaling)
 
 

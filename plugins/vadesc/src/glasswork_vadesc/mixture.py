@@ -29,13 +29,14 @@ class Gaussians(nn.Module):
     def factors(self) -> Tensor:
         """Give upper triangular matrices U, (K, J, J), such that U Uᵀ is the inverse covariance."""
         scales = self.log_precisions.exp()
-        return self.shears.triu(1) * scales[:, None] + scales.diag_embed()
+        return scales.diag_embed().addcmul(self.shears.triu(1), scales[:, None])
 
     def forward(self, z: Tensor) -> Tensor:
-        """Map (N, J) to log p(c) p(z | c), (N, K)."""
-        distances = ((z - self.means[:, None]) @ self.factors()).square().sum(2).T
-        constant = self.log_precisions.sum(1) - z.shape[1] / 2 * math.log(2 * math.pi)
-        return self.logits.log_softmax(0) + constant - distances / 2
+        """Map (..., J) to log p(c) p(z | c), (..., K)."""
+        white = torch.bmm(z.flatten(0, -2) - self.means[:, None], self.factors())
+        distances = (white * white).sum(2).T.unflatten(0, z.shape[:-1])
+        constant = self.log_precisions.sum(1) - z.shape[-1] / 2 * math.log(2 * math.pi)
+        return torch.sub(self.logits.log_softmax(0) + constant, distances, alpha=0.5)
 
     def draw(self, cluster: int, noise: Tensor) -> Tensor:
         """Turn standard normal noise, (N, J), into draws from one cluster."""
@@ -56,14 +57,12 @@ class Clock(nn.Module):
     def __init__(self, knots: Tensor, rises: Tensor) -> None:
         super().__init__()
         self.register_buffer("knots", knots)
-        self.bends = nn.Parameter((rises / rises.sum() / self._shares()).log())
-
-    def _shares(self) -> Tensor:
-        return self.knots.diff() / (self.knots[-1] - self.knots[0])
+        shares = knots.diff() / (knots[-1] - knots[0])
+        self.bends = nn.Parameter((rises / rises.sum() / shares).log())
 
     def _images(self) -> Tensor:
-        shares = (self.bends + self._shares().log()).softmax(0)
-        return self.knots[0] + F.pad(shares.cumsum(0), (1, 0)) * (self.knots[-1] - self.knots[0])
+        shares = (self.bends + self.knots.diff().log()).softmax(0)
+        return self.knots[0].lerp(self.knots[-1], F.pad(shares.cumsum(0), (1, 0)))
 
     def forward(self, log_time: Tensor) -> tuple[Tensor, Tensor]:
         """Give the reading of the clock, and its slope."""
@@ -77,7 +76,7 @@ class Clock(nn.Module):
 def _interpolate(at: Tensor, knots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     piece = torch.bucketize(at.detach().contiguous(), knots.detach()[1:-1])
     slope = (values.diff() / knots.diff())[piece]
-    return values[piece] + slope * (at - knots[piece]), slope
+    return values[piece].addcmul(slope, at - knots[piece]), slope
 
 
 @gw.saveable("vadesc.weibulls")
@@ -115,14 +114,18 @@ class Weibulls(nn.Module):
         return (self.log_shape + self.own_log_shapes).clamp_max(4).exp()
 
     def forward(self, z: Tensor) -> Tensor:
-        """Map (N, width) to the log scale under each cluster, (N, K)."""
+        """Map (..., width) to the log scale under each cluster, (..., K)."""
         linear = F.linear(z, self.slope + self.own_slopes, self.intercepts - self.unit)
         linear = linear * self.spread
         inside = linear.clamp_min(-15)  # Below this, log softplus is the identity.
-        return F.softplus(inside).log() + (linear - inside) + self.centre + self.unit * self.spread
+        return (
+            F.softplus(inside).log()
+            + (linear - inside)
+            + self.centre.addcmul(self.unit, self.spread)
+        )
 
     def log_likelihood(self, z: Tensor, log_time: Tensor, event: Tensor) -> Tensor:
-        """Give the log density of log t, or log survival if censored (Eq. 4.9), (N, K).
+        """Give the log density of log t, or log survival if censored (Eq. 4.9), (..., N, K).
 
         The cumulative hazard grows linearly from where survival is nil, so no outlier overflows.
         """

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import glasswork as gw
 from glasswork_vadesc.forecast import Forecast
@@ -109,9 +110,10 @@ class Network(nn.Module):
         """Give the score with the mean of z, (N, 1 + J), and the log variance of z, (N, J)."""
         score, components = summary[:, :1], summary[:, 1:]
         if jitter:
-            components = components + jitter * torch.randn_like(components)
+            components = components.add(torch.randn_like(components), alpha=jitter)
         encoded = self.encoder(components)
-        correction, mean, log_variance = encoded.tensor_split([1, encoded.shape[1] // 2 + 1], 1)
+        size = encoded.shape[1] // 2
+        correction, mean, log_variance = encoded.split_with_sizes([1, size, size], 1)
         return torch.cat([score + correction, mean], 1), log_variance.clamp(-12, 4)
 
     def code(self, x: Any) -> Tensor:
@@ -130,19 +132,22 @@ class Network(nn.Module):
     def bound(
         self, rows: Rows, noise: Tensor, *, timed: bool = True, jitter: float = 0.0
     ) -> tuple[Tensor, Tensor]:
-        """Give the evidence lower bound (Eq. 4.16) up to a constant, and the `code`.
+        """Give the evidence lower bound (Eq. 4.16) up to a constant, and log p(t | the mean of z).
 
         As q(c | z, t) is the exact posterior, every term in c is in one log-sum-exp. Unless
-        `timed`, the survival term is left out, which gives the bound of VaDE (Eq. 4.7).
+        `timed`, the survival terms are 0, which gives the bound of VaDE (Eq. 4.7).
         """
         code, log_variance = self.encode(rows.summary, jitter)
-        z = code[:, 1:] + noise * (log_variance / 2).exp()
-        joint = self.gaussians(z)
-        if timed:
-            drawn = torch.cat([code[:, :1], z], 1)
-            joint = joint + self.weibulls.log_likelihood(drawn, rows.log_time, rows.event)
-        entropy = log_variance.sum(1) / 2
-        return self.likelihood(self.decoder(z), rows.target) + joint.logsumexp(1) + entropy, code
+        log_deviation = log_variance / 2
+        drawn = code + F.pad(noise * log_deviation.exp(), (1, 0))
+        bound = self.likelihood(self.decoder(drawn[:, 1:]), rows.target) + log_deviation.sum(1)
+        if not timed:
+            return bound + self.gaussians(drawn[:, 1:]).logsumexp(1), torch.zeros_like(bound)
+        both = torch.stack([drawn, code])  # One pass serves the draw and the mean.
+        prior = self.gaussians(both[..., 1:])
+        survival = self.weibulls.log_likelihood(both, rows.log_time, rows.event)
+        at_draw, at_mean = (prior + survival).logsumexp(2)
+        return bound + at_draw, at_mean - prior[1].logsumexp(1)
 
     def forward(
         self, x: Any, *, outputs: Sequence[str] = OUTPUTS, horizon: float | None = None

@@ -71,7 +71,7 @@ class Placer:
         )
         mixtures, joint = em.fit(self.points, shares, self.noise)
         best = int(joint.logsumexp(1).mean(1).argmax())
-        labels = joint.argmax(1)
+        labels = joint.max(1).indices
         others = torch.cat([labels[:best], labels[best + 1 :]])
         stability = agreement(labels[best], others) if clusters > 1 else 1.0
         scores = mixtures.log_joint(self.held, self.noise)[0][best].logsumexp(0)

@@ -1,6 +1,7 @@
 """The stages of training. Each keeps the epoch that does best on the held-out rows."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -57,11 +58,10 @@ class Trainer:
         anneal: bool = False,
     ) -> kit.History:
         """Train groups of parameters, each at a multiple of the learning rate, and no others."""
-        rates: list[dict[str, Any]] = [
-            {"params": [p for p in group if p.requires_grad], "lr": factor * self.learning_rate}
-            for group, factor in groups
-        ]
-        chosen = {p for group in rates for p in group["params"]}
+        rates = defaultdict[float, list[nn.Parameter]](list)
+        for group, factor in groups:
+            rates[factor * self.learning_rate] += [p for p in group if p.requires_grad]
+        chosen = {p for group in rates.values() for p in group}
         others = [p for p in module.parameters() if p.requires_grad and p not in chosen]
         size = batch_size or self.batch_size
         shuffled = kit.minibatches(len(self.train), size, self.train.event.device)
@@ -76,7 +76,7 @@ class Trainer:
             validate=validate,
             average=lambda step: 4 / (step + 3),
             patience=patience,
-            optimizer=torch.optim.Adam([group for group in rates if group["params"]], fused=True),
+            groups=[{"params": group, "lr": rate} for rate, group in rates.items()],
             schedule=(lambda epoch: (1 + math.cos(math.pi * epoch / epochs)) / 2)
             if anneal
             else None,
@@ -94,8 +94,9 @@ class Trainer:
     def _penalty(self, network: Network) -> Tensor:
         weibulls = network.weibulls
         shrunk = (weibulls.slope[1:], weibulls.own_slopes, weibulls.own_log_shapes)
-        terms = [w * p.square().sum() for w, p in zip(_PENALTIES.values(), shrunk, strict=True)]
-        return torch.stack(terms).sum() / len(self.train)
+        roots = (math.sqrt(weight / len(self.train)) for weight in _PENALTIES.values())
+        scaled = torch.cat([root * p.flatten() for root, p in zip(roots, shrunk, strict=True)])
+        return scaled @ scaled
 
     def _judge(self, network: Network) -> Callable[[Tensor], Tensor]:
         """Make the held-out loss of a `code`: the log loss of survival at several horizons.
@@ -173,10 +174,10 @@ class Trainer:
 
     def _objective(self, network: Network, rows: Rows, jitter: float = 0.0) -> Tensor:
         """Give minus the bound, with the likelihood of the time at the mean of z weighted in."""
-        bound, code = network.bound(rows, self._noise(network, len(rows)), jitter=jitter)
-        predictive = network.forecast(code).log_likelihood(rows.log_time, rows.event)
+        bound, predictive = network.bound(rows, self._noise(network, len(rows)), jitter=jitter)
         weight = self.survival_weight
-        return self._penalty(network) - (bound + (weight - 1) * predictive).mean() / weight
+        total = bound.add(predictive, alpha=weight - 1).mean()
+        return self._penalty(network).sub(total, alpha=1 / weight)
 
     def _groups(
         self, network: Network, factor: float
