@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 import glasswork as gw
 from glasswork import testing
 from glasswork_bottleneck import collate_views
+from glasswork_bottleneck.kinds import Specialists
+from glasswork_bottleneck.views import Packed
 from tests.plugins.bottleneck.cases import cohort
 
 FUSIONS = ["mean", "attention", "lstm"]
@@ -40,6 +42,18 @@ def fitted(fusion):
 
 def close(one, other):
     torch.testing.assert_close(one, other, atol=1e-4, rtol=1e-4)
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=9), st.integers(1, 4), st.integers(1, 3))
+def test_batches_found_at_once_hold_each_rows_own_views(counts, size, kinds):
+    mask = torch.arange(3) < torch.tensor(counts)[:, None]
+    views = torch.stack([torch.randn(mask.shape), torch.randint(kinds, mask.shape)], 2)
+    whole, layer = Packed.of({"views": views, "mask": mask}), Specialists(kinds, 1, 2)
+    rows = torch.randperm(len(counts))
+    for part, batch in zip(rows.split(size), whole.batches(rows, size, kinds), strict=True):
+        close(batch.padded(), whole.padded()[part])
+        if len(batch.values):
+            close(layer(batch.values, batch.kinds), layer(batch.values))
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)

@@ -79,7 +79,7 @@ def descend(
         loss,
         batches,
         validate=held_out,
-        optimizer=torch.optim.AdamW(parameters, fused=True),
+        groups=parameters,
         average=lambda step: max(1 / steps, min(3 / step, 1)),
         patience=patience,
         **options,

@@ -134,7 +134,7 @@ def survey(
                 )
             features.append(None)
             if hasattr(example, "columns"):
-                source = attrs.evolve(source, columns=gw.Columns.of(example))
+                source = attrs.evolve(source, columns=kit.TableEncoder.columns_of(example))
         sources.append(source)
     return tuple(sources), features
 

@@ -45,7 +45,7 @@ class Router(nn.Module):
             return None
         if len(complete := views.mask.all(1).nonzero()[:, 0]) < _FEWEST_ROWS:
             return None
-        sample = views.taker()(complete[:: -(-len(complete) // _SAMPLE)]).padded().transpose(0, 1)
+        sample = views.take(complete[:: -(-len(complete) // _SAMPLE)]).padded().transpose(0, 1)
         router, others = cls(sample[:, ::2]), sample[:, 1::2]
         found = router.kinds(others.flatten(0, 1)).view(count, -1)
         right = found == torch.arange(count, device=found.device)[:, None]
@@ -73,9 +73,14 @@ class Specialists(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for _ in range(kinds))
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Map (M, inputs + 1), as a router gives it, to (M, outputs)."""
-        kinds, order = x[:, -1].long().sort(stable=True)
-        groups = x[:, :-1].index_select(0, order).split(kinds.bincount().tolist())
-        outputs = [layer(group) for layer, group in zip(self.layers, groups, strict=False)]
-        return torch.cat(outputs).index_select(0, order.argsort())
+    def forward(self, x: Tensor, counts: list[int] | None = None) -> Tensor:
+        """Map (M, inputs + 1), as a router gives it, to (M, outputs).
+
+        Views that are sorted by kind come with the `counts` of each, which spares a GPU the wait.
+        """
+        if counts is None:
+            kinds, order = x[:, -1].long().sort(stable=True)
+            outputs = self.forward(x.index_select(0, order), kinds.bincount().tolist())
+            return outputs.index_select(0, order.argsort())
+        groups = zip(self.layers, x[:, :-1].split_with_sizes(counts), strict=False)
+        return torch.cat([layer(group) for layer, group in groups])

@@ -78,12 +78,19 @@ class Branch(nn.Module):
             if own.mask is None:
                 fused.append(encode(own.values))
             elif gw.tree.count(own.values):
-                fused.append(fuse(own.map(encode).padded(), own.mask))
+                fused.append(fuse(_encoded(own, encode).padded(), own.mask))
             else:
                 fused.append(self.head.linear.weight.new_zeros(len(own.mask), width))
         joined = torch.cat(fused, 1) if fused[1:] else fused[0]
         output: Tensor = self.head(_dropout(joined, self.dropout) if self.training else joined)
         return output
+
+
+def _encoded(views: Packed, encode: Any) -> Packed:
+    if views.kinds is None:
+        return views.map(encode)
+    specialists, activation = encode
+    return views.map(lambda values: activation(specialists(values, views.kinds)))
 
 
 def _dropout(x: Tensor, share: float) -> Tensor:

@@ -79,8 +79,8 @@ class Objective:
 
     def loss(self, raw: Tensor, rows: Tensor) -> Tensor:
         """Give the weighted loss of these rows: their mean, and the sum over the concepts."""
-        losses = self.coding.loss(raw + self.offset, self.values[rows])
-        return (losses * self.weights[rows]).sum() / len(rows)
+        losses = self.coding.loss(raw + self.offset, self.values.index_select(0, rows))
+        return (losses * self.weights.index_select(0, rows)).sum() / len(rows)
 
     def held_out(self, raw: Tensor, rows: Tensor) -> Tensor:
         """Give the loss that decides when to stop: unweighted, at each concept's best temperature.
@@ -100,19 +100,15 @@ class Objective:
         centre, values, owners = raw.mean(0), self.values[rows], self.owners
         slope = raw.new_zeros(len(self.coding), requires_grad=True)
         shift = raw.new_zeros(self.coding.width, requires_grad=True)
-        solver = torch.optim.LBFGS(
-            [slope, shift], max_iter=25, tolerance_change=1e-6, line_search_fn="strong_wolfe"
-        )
 
         def posterior() -> Tensor:
-            solver.zero_grad()
             scaled = (raw - centre) * slope.clamp(-8, 8).exp()[owners] + centre + shift
             prior = (slope / _SLOPE_DEVIATION).square().sum() / 2
             prior = prior + (shift / _SHIFT_DEVIATION).square().sum() / 2
             total = (self.coding.loss(scaled, values).sum() + prior) / len(rows)
-            torch.autograd.backward(total)
+            slope.grad, shift.grad = torch.autograd.grad(total, [slope, shift])
             return total.detach()
 
-        solver.step(posterior)
+        kit.minimise(posterior, [slope, shift], steps=25, tolerance=1e-6)
         scale = slope.detach().clamp(-8, 8).exp()[owners]
         return Affine(scale, centre * (1 - scale) + shift.detach())

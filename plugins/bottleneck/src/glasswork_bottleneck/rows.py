@@ -137,7 +137,7 @@ class Rows:
         stems: For each modality, what precedes the branches.
         shapes: The shape of one view after its stem.
         kinds: How many kinds of view the stem tells apart.
-        cache: Selects a modality's rows after its stem, or is None if they are read each time.
+        cache: A modality's rows after its stem, or None if they are read each time.
     """
 
     front: gw.Model
@@ -148,7 +148,7 @@ class Rows:
     stems: list[nn.Module] = attrs.Factory(list)
     shapes: list[tuple[int, ...]] = attrs.Factory(list)
     kinds: list[int] = attrs.Factory(list)
-    cache: list[Callable[[Tensor], Packed] | None] = attrs.Factory(list)
+    cache: list[Packed | None] = attrs.Factory(list)
 
     @torch.no_grad()
     def add(
@@ -178,11 +178,11 @@ class Rows:
         kept = kept.map(damping)
         router = None
         if specialise and source.multiview:
-            router = Router.find(kept.taker()(self.train[:: -(-len(self.train) // _CACHED_ROWS)]))
+            router = Router.find(kept.take(self.train[:: -(-len(self.train) // _CACHED_ROWS)]))
         self.stems.append(nn.Sequential(first, damping, *[router] if router else []))
         self.shapes.append((len(damping.mean),))
         self.kinds.append(len(router.means) if router else 1)
-        self.cache.append((kept.map(router) if router else kept).taker())
+        self.cache.append(kept.map(router) if router else kept)
 
     def _sample(self, source: Source) -> Tensor:
         """Give some training images of a modality."""
@@ -216,16 +216,20 @@ class Rows:
     @property
     def streams(self) -> bool:
         """Whether some modality is read anew in each epoch."""
-        return None in self.cache
+        return any(kept is None for kept in self.cache)
 
     def batches(self, rows: Tensor, size: int) -> Iterator[Batch]:
         """Yield the numbers and views of these rows, in order."""
         size = -(-len(rows) // -(-len(rows) // size))  # So that the last batch is not tiny.
         inputs = self._stream(rows, size) if self.streams else None
+        cached = [
+            kept.batches(rows, size, kinds) if kept else None
+            for kept, kinds in zip(self.cache, self.kinds, strict=True)
+        ]
         for part in rows.split(size):
             x = next(inputs) if inputs else None
-            each = zip(self.sources, self.stems, self.cache, strict=True)
-            yield part, [take(part) if take else s.pack(x).map(stem) for s, stem, take in each]
+            each = zip(self.sources, self.stems, cached, strict=True)
+            yield part, [next(own) if own else s.pack(x).map(stem) for s, stem, own in each]
 
     def shuffled(self, size: int) -> Callable[[], Iterator[Batch]]:
         """Make the batches of an epoch."""
@@ -253,4 +257,4 @@ class Rows:
         ]
         order = torch.cat([self.train, self.held]).argsort()
         for position, parts in zip(positions, zip(*found, strict=True), strict=True):
-            self.cache[position] = Packed.concat(parts).taker()(order).taker()
+            self.cache[position] = Packed.concat(parts).take(order)

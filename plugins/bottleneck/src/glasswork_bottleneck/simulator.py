@@ -1,16 +1,9 @@
 """The multiview data of Marcinkevičs 2024, Appendix C.1."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 import glasswork as gw
 from glasswork import kit
-
-
-def _upper_half(scores: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Cut each column at its median. Ties go to the side that keeps the halves more equal."""
-    above, reached = scores > (median := np.median(scores, 0)), scores >= median
-    return np.where(reached.mean(0) - 0.5 <= 0.5 - above.mean(0), reached, above)
 
 
 def simulate(
@@ -31,10 +24,10 @@ def simulate(
     rng, width = np.random.default_rng(seed), views * features
     x = kit.correlated_normal(rows, width, rng)
     scores = kit.random_mlp(width, max((width + concepts) // 2, 8), concepts, rng)(x)
-    present = _upper_half(scores)
+    present = kit.upper_half(scores)
     risk = kit.random_mlp(concepts, max(concepts // 2, 8), 1, rng)(present.astype(float))[:, 0]
     return gw.Data(
         {"views": x.reshape(rows, views, features).astype(np.float32)},
-        y=_upper_half(risk).astype(np.int64),
+        y=kit.upper_half(risk).astype(np.int64),
         concepts=present.astype(np.int64),
     )

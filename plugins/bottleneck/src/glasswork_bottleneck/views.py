@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,16 @@ class Packed:
     Attributes:
         values: (views, ...) tensors.
         mask: (N, V), true for a row's real views, which come first. None if each row is one view.
-        full: Whether all of the mask is true.
+        full: Whether all of the mask is true, and the views are in its order.
+        slots: The place of each view in the flattened mask, if that is known already.
+        kinds: How many views there are of each kind, if they are sorted by kind and not by row.
     """
 
     values: Any
     mask: Tensor | None = None
     full: bool = False
+    slots: Tensor | None = None
+    kinds: list[int] | None = None
 
     @classmethod
     def of(cls, padded: Any) -> "Packed":
@@ -50,28 +54,42 @@ class Packed:
         """Apply a function to the views, if there are any."""
         if not gw.tree.count(self.values):
             return self
-        return Packed(function(self.values), self.mask, self.full)
+        return dataclasses.replace(self, values=function(self.values))
 
-    def taker(self) -> Callable[[Tensor], "Packed"]:
-        """Make a function that selects rows, at a cost that depends only on how many."""
-        mask, values = self.mask, self.values
-        if mask is None:
-            return lambda rows: Packed(values.index_select(0, rows))
-        places = mask.flatten().cumsum(0).view_as(mask) - 1
+    def take(self, rows: Tensor) -> "Packed":
+        """Select rows."""
+        return next(self.batches(rows, len(rows)))
 
-        def take(rows: Tensor) -> Packed:
-            chosen = places[rows].flatten() if self.full else places[rows][mask[rows]]
-            return Packed(values.index_select(0, chosen), mask[rows], self.full)
+    def batches(self, rows: Tensor, size: int, kinds: int = 1) -> Iterator["Packed"]:
+        """Select rows, `size` at a time. Several `kinds` are read from the values' last column.
 
-        return take
+        The views of all batches are found at once, so only the first batch waits for a GPU.
+        """
+        if self.mask is None:
+            yield from (Packed(self.values.index_select(0, part)) for part in rows.split(size))
+            return
+        masks, cells = (mask := self.mask[rows]).split(size), size * self.mask.shape[1]
+        places = self.mask.flatten().cumsum(0).view_as(self.mask) - 1
+        slots = mask.flatten().nonzero()[:, 0]
+        chosen, groups = places[rows].flatten()[slots], slots // cells
+        if kinds > 1:
+            groups, order = (groups * kinds + self.values[chosen, -1].long()).sort(stable=True)
+            chosen, slots = chosen[order], slots[order]
+        counts = groups.bincount(minlength=len(masks) * kinds).view(-1, kinds).tolist()
+        each = torch.stack([chosen, slots % cells]).split(list(map(sum, counts)), 1)
+        for own, (views, at), count in zip(masks, each, counts, strict=True):
+            values = self.values.index_select(0, views)
+            yield Packed(values, own, self.full and kinds == 1, at, count if kinds > 1 else None)
 
     def padded(self) -> Tensor:
         """Give (N, V, ...) values, with zeros for the padding."""
         values: Tensor = self.values
         assert self.mask is not None
-        if self.full:
-            return values.unflatten(0, self.mask.shape)  # type: ignore[no-any-return]
-        return values.new_zeros(*self.mask.shape, *values.shape[1:]).index_put((self.mask,), values)
+        if not self.full:
+            slots = self.mask.flatten().nonzero()[:, 0] if self.slots is None else self.slots
+            zeros = values.new_zeros(self.mask.numel(), *values.shape[1:])
+            values = zeros.index_put_((slots,), values)
+        return torch.unflatten(values, 0, self.mask.shape)
 
 
 def _leading(counts: Tensor) -> Tensor:
