@@ -24,7 +24,7 @@ def test_the_penalty_is_that_of_the_definition(seed, concepts):
     z = torch.randn(1, 3, requires_grad=True)
     slope = jacobian(lambda z: torch.mul(*network.terms(z)).sum(), z)[0]
     linear = network.terms(z)[0][0, 0] @ jacobian(network.concepts, z[0])
-    found = network.gap(z, network.terms(z), torch.ones(1, 1))
+    found = network.steepness(z, torch.mul(*network.terms(z, held=True)).sum(2), torch.ones(1, 1))
     torch.testing.assert_close(found[0], (slope - linear).norm())
 
 

@@ -124,14 +124,14 @@ class Invase(Learner):
 
         def loss(some: Tensor) -> Tensor:
             logits: Tensor = selector(z := rows.train.z[some])
-            masks = draw(logits.sigmoid(), self.samples)
+            masks = draw(chances := logits.sigmoid(), self.samples)
             with torch.no_grad():
                 costs = rows.loss(critic(z, masks), train[some])
             policy = policy_loss(logits, masks, costs)
             expected = costs.mean(0) + policy - policy.detach()
             # The expected count goes flat near 1, where a feature would stay selected for good.
-            count = (logits.sigmoid() + _RELEASE * F.softplus(logits)).sum(1)
-            return (expected + price * count).mean()
+            count = chances.add(F.softplus(logits), alpha=_RELEASE).sum(1)
+            return expected.add(count, alpha=price).mean()
 
         def validate() -> Tensor:
             mask = torch.gt(selector(rows.held.z), 0).float()

@@ -53,10 +53,9 @@ class Stack(nn.Module):
     def penalty(self) -> Tensor:
         """Give this step's mean penalty, which starts at zero and rises to its strength."""
         self.steps += 1
-        squares = self.stacked[0].square().sum(2)
+        squares = torch.linalg.vecdot(self.stacked[0], self.stacked[0])
         norms = torch.full_like(squares, 1e-10).index_add(1, self.groups, squares).sqrt()
-        total: Tensor = norms.sum(1) @ self.strengths / len(norms)
-        return min(self.steps / _WARM_UP, 1) * total
+        return norms.sum(1) @ self.strengths * (min(self.steps / _WARM_UP, 1) / len(norms))
 
     @torch.no_grad()
     def give(self, copy: Tensor, layers: nn.Sequential) -> None:

@@ -17,15 +17,14 @@ def blur(x: Tensor, present: Tensor, mask: Tensor, sigma: float) -> Tensor:
     """
     length = x.shape[1]
     reach = min(math.ceil(_REACH * sigma), length - 1)
-    values, counts = (F.pad(side, (0, 0, reach, reach)) for side in (x, present))
+    padded = F.pad(torch.stack([x, present.expand_as(x)]), (0, 0, reach, reach))
     exponent = -0.5 / (sigma * (1 - mask)).square().clamp(min=1e-4)
-    total, weights = x.clone(), torch.ones_like(x)
+    sums = torch.stack([x, torch.ones_like(x)])  # Of the values, and of their weights.
     for offset in range(1, reach + 1):
-        weight = (exponent * offset**2).clamp(min=_LEAST_EXPONENT).exp()
+        weight = (exponent * offset**2).clamp_(min=_LEAST_EXPONENT).exp_()
         for start in (reach - offset, reach + offset):
-            total.addcmul_(weight, values[:, start : start + length])
-            weights.addcmul_(weight, counts[:, start : start + length])
-    return torch.where(mask < 1, total / weights, x)
+            sums.addcmul_(weight, padded[:, :, start : start + length])
+    return torch.where(mask < 1, sums[0] / sums[1], x)
 
 
 def moving_mean(x: Tensor, present: Tensor, before: int, after: int) -> Tensor:

@@ -48,7 +48,8 @@ class Rows:
 
     def loss(self, raw: Tensor, wanted: Tensor) -> Tensor:
         """Give the cross-entropy, or half the squared standardised error, of each row."""
-        return self.targets.loss(raw, wanted).mean(-1)
+        losses = self.targets.loss(raw, wanted)
+        return losses.mean(-1) if losses.shape[-1] > 1 else losses.squeeze(-1)
 
     def batches(self, size: int | None) -> Callable[[], Iterator[Tensor]]:
         """Make the batches of an epoch, which passes over few rows several times."""
@@ -103,7 +104,7 @@ class Source:
             return cls(features.model("encoder.features"), features, teacher)
         x = next(data.batches(1)).x if data.streamed else data.x
         columns = teacher and teacher.columns
-        columns = columns or (gw.Columns.of(x) if hasattr(x, "columns") else None)
+        columns = columns or (kit.TableEncoder.columns_of(x) if hasattr(x, "columns") else None)
         return cls(gw.Model(nn.Identity(), columns=columns), None, teacher)
 
     def _table(self, batch: gw.Data) -> Tensor:

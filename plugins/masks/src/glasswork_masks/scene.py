@@ -143,8 +143,9 @@ class Scene:
                     "The model's output has no gradient: it detaches, turns gradients off or "
                     "leaves torch. Use occlusion or invase, which need none."
                 )
-            weights = cotangent(output.detach(), some)
-            (slope,) = torch.autograd.grad(output, point, weights, materialize_grads=True)
+            with torch.enable_grad():  # Given as grad_outputs, they would make torch import SymPy.
+                weighted = (output * cotangent(output.detach(), some)).sum()
+            (slope,) = torch.autograd.grad(weighted, point, materialize_grads=True)
             return output.detach(), slope
 
         return gw.tree.concat(list(space.model.in_batches(run, len(rows), space.x)))

@@ -19,16 +19,16 @@ _FIRST_GAIN, _FASTER, _SLOWER = 3.0, 1.5, 0.3
 
 def project(scores: Tensor, free: Tensor, size: Tensor) -> Tensor:
     """Give the nearest (R, P) masks in [0, 1] that sum to `size` and are 0 where `free` is."""
-    low, high = scores.amin(1, keepdim=True) - 1, scores.amax(1, keepdim=True)
+    low = scores.amin(1, keepdim=True) - 1
+    width, scores = scores.amax(1, keepdim=True) - low, scores.masked_fill(free == 0, -torch.inf)
 
     def shifted(by: Tensor) -> Tensor:
-        return (scores - by).clamp_(0, 1).mul_(free)
+        return (scores - by).clamp_(0, 1)
 
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        over = shifted(middle).sum(1, keepdim=True) >= size
-        low, high = torch.where(over, middle, low), torch.where(over, high, middle)
-    more, less = shifted(low), shifted(high)
+    for halving in range(1, _HALVINGS + 1):
+        middle = low.add(width, alpha=0.5**halving)
+        low = middle.where(shifted(middle).sum(1, keepdim=True) >= size, low)
+    more, less = shifted(low), shifted(low.add(width, alpha=0.5**_HALVINGS))
     most, least = more.sum(1, keepdim=True), less.sum(1, keepdim=True)
     return less.lerp(more, ((size - least) / (most - least).clamp(min=1e-12)).clamp(0, 1))
 

@@ -67,4 +67,4 @@ def policy_loss(logits: Tensor, masks: Tensor, costs: Tensor) -> Tensor:
     """
     surprise = F.binary_cross_entropy_with_logits(logits.expand_as(masks), masks, reduction="none")
     excess = (costs - costs.mean(0)).detach()
-    return -(excess * surprise.sum(-1)).sum(0) / (len(masks) - 1)
+    return (excess * surprise.sum(-1)).sum(0) / (1 - len(masks))

@@ -49,28 +49,31 @@ class SelfExplaining(nn.Module):
         """The raw intercept. It learns quickly, or else useless features would stand in for it."""
         return 10 * self.offset
 
-    def terms(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """Give (N, outputs, K) coefficients and (N, 1, K) concepts, on the standardised scale."""
-        return self.coefficients(z).unflatten(1, (self.label.width, -1)), self.concepts(z)[:, None]
+    def terms(self, z: Tensor, *, held: bool = False) -> tuple[Tensor, Tensor]:
+        """Give (N, outputs, K) coefficients and (N, 1, K) concepts, on the standardised scale.
 
-    def gap(self, z: Tensor, terms: tuple[Tensor, Tensor], weights: Tensor) -> Tensor:
-        """Give each row's |grad f - coefficients' Jacobian(concepts)| (Eq. 3.5).
-
-        By the product rule that is the part of the gradient which comes through the coefficients,
-        so no Jacobian is formed. f is the outputs' sum under (N, outputs) `weights`.
+        If `held`, no gradient reaches z through the concepts.
         """
-        coefficients, concepts = terms
-        through = weights[..., None] * concepts
-        (slope,) = torch.autograd.grad(coefficients, z, through, create_graph=True)
-        return ((slope * self.continuous).square().sum(1) + 1e-12).sqrt()
+        coefficients = self.coefficients(z).unflatten(1, (self.label.width, -1))
+        return coefficients, self.concepts(z.detach() if held else z)[:, None]
+
+    def steepness(self, z: Tensor, raw: Tensor, weights: Tensor) -> Tensor:
+        """Give each row's |grad f|, where f is the sum of (N, outputs) `raw` under `weights`.
+
+        With the concepts held, that is the gap |grad f - coefficients' Jacobian(concepts)| of
+        Eq. 3.5, by the product rule. So no Jacobian is formed.
+        """
+        (slope,) = torch.autograd.grad((raw * weights).sum(), z, create_graph=True)
+        return ((slope * slope) @ self.continuous + 1e-12).sqrt()
 
     def relative_gap(self, z: Tensor, weights: Tensor) -> Tensor:
         """Give the gap as a share of the gradient's norm."""
-        terms = self.terms(z := z.detach().requires_grad_())
-        gap = self.gap(z, terms, weights).detach()
-        (whole,) = torch.autograd.grad(torch.mul(*terms).sum(2), z, weights)
-        relative: Tensor = gap / ((whole * self.continuous).norm(dim=1) + 1e-3)
-        return relative
+        z = z.detach().requires_grad_()
+        gap, whole = (
+            self.steepness(z, torch.mul(*self.terms(z, held=held)).sum(2), weights).detach()
+            for held in (True, False)
+        )
+        return gap / (whole + 1e-3)
 
     def forward(self, x: Any) -> dict[str, Tensor]:
         """Give the `target`, and the `coefficients` and `concepts` in the user's units."""
@@ -138,11 +141,11 @@ class Senn(Learner):
 
         def loss(z: Tensor, y: Tensor, signs: Tensor) -> Tensor:
             with torch.enable_grad():
-                coefficients, concepts = network.terms(z := z.detach().requires_grad_())
-                rough = network.gap(z, (coefficients, concepts), signs) if self.robustness else 0
-            parts = coefficients * concepts
-            total = rows.loss(parts.sum(2) + network.intercept, y) + self.robustness * rough
-            total = total + self.sparsity * parts.abs().sum(2).mean(1)
+                coefficients, concepts = network.terms(z := z.detach().requires_grad_(), held=True)
+                raw = (parts := coefficients * concepts).sum(2)
+                gap = network.steepness(z, raw, signs) if self.robustness else 0
+            total = rows.loss(raw + network.intercept, y).add(gap, alpha=self.robustness)
+            total = total.add(parts.abs().sum((1, 2)), alpha=self.sparsity / label.width)
             if self.concepts:
                 total = total + self.reconstruction * (decoder(concepts[:, 0]) - z).square().mean(1)
             return total.mean()
