@@ -44,8 +44,9 @@ def formulas():
 
 
 def speed():
-    rows, never = [], functions.NEVER_TUNED_ON
-    for label, problem in {**functions.PAPER, **{k: never[k] for k in [*never][::5]}}.items():
+    rows, more = [], functions.TUNED_ON | functions.NEVER_TUNED_ON
+    problems = functions.PAPER | {name: more[name] for name in ("Weibull survival", "charging")}
+    for label, problem in problems.items():
         _, ours, error = mimic(problem)
         points = functions.sample(problem, 200, SEEDS[0])
         limit = 22 * ours  # Enough to show whether gplearn can match it in 20 times the time.
@@ -113,6 +114,8 @@ def odes():
 def more_odes():
     rows = [[n, *recover(s, SEEDS[:3], False)[0]] for n, s in systems.NEVER_TUNED_ON.items()]
     table(["never tuned on, 10% noise", "right", "seconds"], rows)
+    row = recover(systems.TUNED_ON["Toda spring"], SEEDS[:5], False)[0]
+    table(["tuned on, 10% noise", "right", "seconds"], [["Toda spring", *row]])
 
 
 def recover_field(field, noise, seeds):

@@ -69,6 +69,7 @@ TUNED_ON = {
     ),
     "coupled phases": System([1 + 0.8 * sin(y - x), 1.6 - 0.5 * sin(y - x)], 5, 10, -3, 3),
     "Thomas": System([sin(y) - 0.2 * x, sin(z) - 0.2 * y, sin(x) - 0.2 * z], 20, 3, -4, 4),
+    "Toda spring": System([y, exp(-x) - 1 - 0.1 * y], 15, 4, -1.5, 1.5),
 }
 NEVER_TUNED_ON = {
     "competition": System([x * (1 - x - 0.6 * y), y * (0.8 - y - 0.5 * x)], 8, 5, 0.05, 2),
@@ -76,7 +77,10 @@ NEVER_TUNED_ON = {
     "harvesting": System([x - 0.25 * x**2 - 0.3], 6, 6, 0.5, 8),
     "saturated clearance": System([-1.5 * x, 1.5 * x - 3 * y / (1 + y)], 6, 8, 0.2, 6),
     "Duffing": System([y, x - x**3 - 0.25 * y], 12, 5, -2, 2),
-    "Toda spring": System([y, exp(-x) - 1 - 0.1 * y], 15, 4, -1.5, 1.5),
+    "predators with crowding": System(
+        [x * (1.2 - 0.2 * x - 0.5 * y), y * (0.3 * x - 0.6)], 12, 4, 0.5, 5
+    ),
+    "cooling": System([-0.4 * x**1.25 + 0.6], 6, 6, 0.5, 12),
     "seasonal growth": System([x * (0.8 * cos(2 * t) - 0.1)], 10, 6, 0.5, 3),
 }
 

@@ -57,9 +57,18 @@ def test_the_model_computes_its_expression(pendulum):
 def test_solve_follows_the_true_trajectories(pendulum):
     clean, time = PENDULUM.observe(0, 1)
     np.testing.assert_allclose(pendulum.solve(clean[:3, 0], time[:20]), clean[:3, :20], atol=0.1)
-    for start, times in [([1.0], time), ([1, np.nan], time), ([1, 1], [0, 2, 1])]:
-        with pytest.raises(gw.DataError):
-            pendulum.solve(start, times)
+    for start in ([1.0], [1, np.nan], ["a", 1], {"x": 1}):
+        with pytest.raises(gw.DataError, match="start"):
+            pendulum.solve(start, time)
+    for times in ([0, 2, 1], [0], [0, np.inf], pd.date_range("2024", periods=3)):
+        with pytest.raises(gw.DataError, match="time must"):
+            pendulum.solve([1, 1], times)
+
+
+def test_a_start_is_matched_by_name(pendulum):
+    start, expected = {"id": 7, "y": 0.0, "x": 1.0}, pendulum.solve([1, 0], [0, 1])
+    for named in (start, pd.Series(start), pd.DataFrame([start])):
+        assert torch.equal(pendulum.solve(named, [0, 1]).squeeze(), expected)
 
 
 def test_the_plotted_solution_solves_the_equations(pendulum):
@@ -114,7 +123,60 @@ def test_data_that_follow_no_equation_are_called_so():
     assert "No short equation fits" in str(walk)
     white = fit(noise, np.arange(50))
     assert list(white.expression) == [0]
+    assert not white.fits
     assert "looks like noise" in str(white)
+
+
+@pytest.mark.parametrize(("steps", "seed"), [(25, 0), (25, 1), (25, 7), (60, 5)])
+def test_a_formula_that_suits_one_random_walk_does_not_count(steps, seed):
+    walk = np.random.default_rng(seed).normal(size=(steps, 1)).cumsum(0)
+    assert not fit(walk, np.arange(steps)).fits
+
+
+def test_one_short_run_and_a_constant_still_fit():
+    values, time = decay(runs=1, noise=0.05)
+    model = fit(np.concatenate([values, np.ones_like(values)], -1), time)
+    assert model.fits
+    assert same_form(model.expression, [sympy.Symbol("x0"), sympy.S.Zero])
+
+
+def test_a_variable_that_is_no_longer_measured():
+    (values, time), rng = decay(runs=12), np.random.default_rng(0)
+    values = np.concatenate([values, rng.normal(time[:, None], 0.05, values.shape)], -1)
+    for run, last in zip(values, range(8, 20), strict=True):
+        run[last:, 0] = np.nan
+    model = fit(values, time, names=["x", "y"])
+    assert model.fits
+    assert float(model.expression[0] / x) == pytest.approx(-0.8, abs=0.01)
+
+
+def test_relative_noise_over_orders_of_magnitude():
+    rng, time = np.random.default_rng(0), np.arange(15)
+    load = 10 ** rng.uniform(3, 7, (20, 1)) * np.exp(-0.5 * time + rng.normal(0, 0.1, (20, 15)))
+    (rate,) = fit(load[..., None], time).expression
+    assert float(rate / x) == pytest.approx(-0.5, abs=0.01)
+
+
+def test_mistyped_values_are_left_out_and_counted():
+    system = systems.PAPER["logistic"]._replace(rates=[x - x**2], runs=10)
+    values, time = system.observe(0.05, 0)
+    values[3, 40] *= 10
+    values[5, 9] = 999
+    model = fit(values, time)
+    assert same_form(model.expression, system.rates)
+    assert "2 of the values of x" in str(model)
+
+
+def test_a_rough_term_cannot_excuse_its_own_errors():
+    system = systems.TUNED_ON["toggle switch"]
+    assert same_form(fit(*system.observe(0.1, 5), names=["x", "y"]).expression, system.rates)
+
+
+def test_a_saturating_exponential_is_found_and_its_near_twin_is_pointed_out():
+    system = systems.TUNED_ON["Toda spring"]
+    model = fit(*system.observe(0.1, 1), names=["x", "y"])
+    assert same_form(model.expression, system.rates)
+    assert "Another form fits about as well" in str(model)
 
 
 def test_time_can_be_kept_out():

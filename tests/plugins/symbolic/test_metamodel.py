@@ -53,6 +53,7 @@ def test_the_paper_s_functions(name):
         (x0 + x1) / (1 + x0 * x1),
         sympy.sqrt(x0**2 + x2**2),
         x1 * sympy.exp(-2 / x0),
+        x1 - x1 * sympy.exp(-x0 / x2),
     ],
     ids=str,
 )
@@ -154,6 +155,45 @@ def test_a_constant_model(kind):
     assert result.importance().eq(0).all(axis=None)
     assert result.interactions().empty
     assert result.plot().axes
+
+
+def test_a_large_offset_does_not_pass_for_fidelity():
+    result = mimic(lambda x: 1e6 + torch.sin(1e4 * x.prod(1)), rows(2), effort=0.05)
+    assert result.fidelity < 0.2
+
+
+def test_a_formula_that_fails_on_rows_that_were_not_held_out_does_not_fit():
+    x = rows(1)
+    held = mimic(lambda x: x[:, 0], x).rows[:, 0].numpy()
+    odd = torch.from_numpy(np.setdiff1d(x, held)[[20, 90]])
+    result = mimic(lambda x: 9 * x[:, 0] + 40 * torch.isin(x[:, 0], odd), x, length=2)
+    assert result.fidelity > 0.9
+    assert not result.fits
+    assert "on all rows" in repr(result)
+
+
+def test_a_rare_zero_keeps_the_formula_clear_of_its_logarithm():
+    x = np.r_[rows(1, 3000), [[0]]]
+    result = mimic(lambda x: x[:, 0].clamp(min=0.1).log(), x, effort=0.1)
+    assert result.fits
+    assert result.model.predict(x).isfinite().all()
+
+
+def test_probabilities_that_are_tiny_or_all_or_nothing():
+    rare = mimic(lambda x: torch.sigmoid(3 * x[:, 0] - 25), rows(1), kind="probabilities")
+    assert str(rare.model) == "1/(exp(25 - 3*x0) + 1)"
+    rule = mimic(lambda x: (x[:, 0] > 1).double(), rows(2), kind="probabilities", effort=0.1)
+    assert rule.fits
+    assert mimic(lambda x: 0 * x[:, 0], rows(1), kind="probabilities").expression == 0
+
+
+def test_a_sharp_bend_does_not_overflow_in_sympy():
+    x = rows(1)
+    result = mimic(lambda x: (x[:, 0] - 0.8).relu(), x, functions="softplus", effort=0.15)
+    for model in result.models:
+        np.testing.assert_allclose(
+            functions.evaluate(model.expression, x), model.predict(x), atol=1e-8
+        )
 
 
 def test_targets():

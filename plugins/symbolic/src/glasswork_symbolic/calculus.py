@@ -12,9 +12,12 @@ from glasswork_symbolic.formula import PLAIN, Factor, Free, Product, Sum, factor
 Array = NDArray[Any]
 Traced = tuple[Array, list[Array]]
 
+_MOST_EXPONENT = 150  # A softplus is written log(1 + exp(u)), which overflows past u = 709.
+
 # Each shape, and its slope given its argument and its value.
 _SHAPES: dict[str, tuple[Callable[[Array], Array], Callable[[Array, Array], Array]]] = {
     "exp": (np.exp, lambda _, value: value),
+    "expm1": (np.expm1, lambda _, value: value + 1),
     "log": (np.log, lambda u, _: 1 / u),
     "sin": (np.sin, lambda u, _: np.cos(u)),
     "cos": (np.cos, lambda u, _: -np.sin(u)),
@@ -85,11 +88,13 @@ def steepness(factor: Factor, x: Array) -> Array:
 
 
 def is_safe(terms: Sum, x: Array) -> bool:
-    """Tell whether every pole and end of a domain lies clear of where new points will fall.
+    """Tell whether poles, overflows and ends of domains lie clear of where new points will fall.
 
     They may pass the outermost of these points by as much as that passes the fifth.
     """
     for shape, argument, power in factors_in(terms):
+        if shape == "softplus" and total(summands(argument), x)[0].max() > _MOST_EXPONENT:
+            return False
         if power > 0 and power % 1 == 0 and shape != "log":
             continue
         parts = [weight * product(factors, x)[0] for weight, factors in summands(argument)]

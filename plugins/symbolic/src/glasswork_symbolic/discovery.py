@@ -32,11 +32,11 @@ _AXIS_PRICE, _FORBIDDEN = 2.0, 1e9
 
 @attrs.define(eq=False)
 class Candidate:
-    """The search for one equation with a given lead: its best fits, and its first short one."""
+    """The search for one equation with a given lead: its best fits, and each round's short one."""
 
     lead: int
     fits: list[Fit] = attrs.Factory(list)
-    sketch: Sum = ()
+    sketches: list[Sum] = attrs.Factory(list)
 
     @property
     def equation(self) -> Equation:
@@ -84,6 +84,9 @@ class Discovery:
         budget = self.effort * _BUDGET if bank else _PLAIN_BUDGET
         search.run(bank or self.grammar.bank(problem.points, plain=True), budget)
         one.fits = search.ranked()[:_FINALISTS]
+        light = min(_SKETCH_EVIDENCE / problem.evidence, 1)
+        sketch = min(search.fits.values(), key=lambda f: light * (f.score - f.length) + f.length)
+        one.sketches.append(sketch.terms)
 
     def _project(self, system: list[Candidate], batches: list[Batch]) -> None:
         for batch in batches:
@@ -97,7 +100,6 @@ class Discovery:
                 self._project(system, batches)
             for one in some:
                 self._search(one, batches, evidence=_SKETCH_EVIDENCE)
-                one.sketch = one.equation.terms
         for _ in range(_ROUNDS):
             self._project(system, batches)
             bank, changing = self.grammar.bank(self.form.points(batches)), []
@@ -127,17 +129,23 @@ class Discovery:
             ]
         return system
 
-    def _appeal(self, one: Candidate, system: list[Candidate], batches: list[Batch]) -> None:
+    def _appeal(
+        self, one: Candidate, sketch: Sum, system: list[Candidate], batches: list[Batch]
+    ) -> None:
         """Let a much shorter sketch compete under weights of its own, and keep it if it wins."""
         kept, states = one.fits, [batch.states for batch in batches]
-        fit = solve(kept[0].problem, one.sketch)
+        fit = solve(kept[0].problem, sketch)
         if not fit or fit.length > kept[0].length - _MUCH_SHORTER:
             return
         for _ in range(_ROUNDS):
             one.fits = [fit]
             self._project(system, batches)
             fit = refine(solve(self.form.problem(batches, one.equation), fit.terms) or fit)
-        if fit.score < kept[0].score and fit.misfit < 1.1 * kept[0].misfit:
+            if fit.misfit > 2 * kept[0].misfit:
+                break
+        # A rough equation is hard to integrate, and its weights excuse errors. That is no merit.
+        own, other = (each.score + each.problem.excused / 2 for each in (fit, kept[0]))
+        if own < other and fit.misfit < 1.1 * kept[0].misfit:
             one.fits = [fit, *kept]
             self._search(one, batches)
             return
@@ -153,7 +161,8 @@ class Discovery:
             for one in system:
                 self._search(one, batches)
         for one in system:
-            self._appeal(one, system, batches)
+            for sketch in {outline(terms): terms for terms in reversed(one.sketches)}.values():
+                self._appeal(one, sketch, system, batches)
 
 
 def discover(settings: "Discovering", observed: Observed, order: int) -> Dynamics:
@@ -169,13 +178,13 @@ def discover(settings: "Discovering", observed: Observed, order: int) -> Dynamic
         prices[curved.pop(width)] = _FORBIDDEN
     places = np.hstack([batch.places.reshape(axes, -1) for batch in every])
     with np.errstate(all="ignore"), gw.progress(settings.name, None) as advance:
-        noise, bounds = smoothing.smooth(every)
+        noises = smoothing.smooth(every)
         origin = np.r_[np.zeros(width), origins(places)]
         form = WeakForm(
             derivatives=derivatives,
             origin=origin,
-            bounds=bounds,
-            blur=np.r_[_BLUR * noise, np.zeros(axes)],
+            bounds=np.array([noise.bound for noise in noises]),
+            blur=np.r_[[_BLUR * noise.deviation for noise in noises], np.zeros(axes)],
             prices=prices,
         )
         grammar = Grammar(
@@ -187,5 +196,5 @@ def discover(settings: "Discovering", observed: Observed, order: int) -> Dynamic
         system = discovery.find(sample)
         discovery.finish(system, every)
         return summary.dynamics(
-            observed, form, [(one.lead, one.fits) for one in system], every, noise
+            observed, form, [(one.lead, one.fits) for one in system], every, noises
         )

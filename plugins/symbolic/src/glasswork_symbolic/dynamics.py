@@ -1,6 +1,6 @@
 """Differential equations that were found, as a Model, and their report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -19,6 +19,17 @@ if TYPE_CHECKING:
 
 # A derivative of a product of variables: their numbers, and its order along each axis.
 Slope = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def slope_name(slope: Slope, names: Sequence[str], axes: Sequence[str]) -> str:
+    """Write a derivative as `du/dt`, `d2u/dx2` or `d(u*u)/dx`, and one of order 0 as `u`."""
+    variables, orders = slope
+    above = "*".join(names[v] for v in variables)
+    below = "".join(
+        f"d{axis}{k if k > 1 else ''}" for axis, k in zip(axes, orders, strict=True) if k
+    )
+    above = f"({above})" if len(variables) > 1 else above
+    return f"d{sum(orders) if sum(orders) > 1 else ''}{above}/{below}" if below else above
 
 
 @gw.saveable("symbolic.dynamics_report")
@@ -43,13 +54,13 @@ class DynamicsReport(gw.Explanation):
 
     @property
     def fits(self) -> bool:
-        """Whether every equation leaves no more than the noise unexplained."""
+        """Whether every equation leaves only noise, and explains more than chance would."""
         return bool(self.table["fits"][self.table["chosen"]].all())
 
     def __repr__(self) -> str:
         chosen = self.table[self.table["chosen"]]
         lines = [
-            text if fits else f"No short equation fits (misfit {misfit:.3g}). The closest: {text}"
+            text if fits else f"No short equation fits. The closest (misfit {misfit:.3g}): {text}"
             for text, fits, misfit in chosen[["equation", "fits", "misfit"]].to_numpy()
         ]
         return "\n".join([*lines, *self.cautions])
@@ -94,7 +105,7 @@ class Dynamics(gw.Model):
 
     @property
     def fits(self) -> bool:
-        """Whether every equation leaves no more than the noise unexplained."""
+        """Whether every equation leaves only noise, and explains more than chance would."""
         return self.report is not None and self.report.fits
 
     def __str__(self) -> str:
@@ -138,7 +149,8 @@ class Dynamics(gw.Model):
 
         Args:
             start: The state at `time[0]`, or one such row for each run. It has each variable's
-                value and then its derivatives below the equation's order: `[u, du/dt]`.
+                value and then its derivatives below the equation's order: `[u, du/dt]`. A
+                dict, Series or frame is matched by those names.
             time: The times at which the solution is wanted, in order.
 
         Returns:
@@ -146,16 +158,18 @@ class Dynamics(gw.Model):
         """
         from scipy.integrate import solve_ivp
 
+        from glasswork_symbolic import fields
+
         state: list[Slope] = [((v,), (k,)) for (v,), orders in self.leads for k in range(orders[0])]
         if len(self.axes) > 1 or not set(self.slopes) <= set(state):
             raise gw.ModelError(
                 "solve integrates ordinary equations with their highest derivatives on the left. "
                 "Give these .equations to a solver that suits them."
             )
-        start, time = np.atleast_1d(np.asarray(start, float)), np.asarray(time, float)
-        if start.shape[-1] != len(state) or start.ndim > 2 or not np.isfinite(start).all():
-            raise gw.DataError(f"start needs {len(state)} finite numbers a run, not {start.shape}.")
-        if time.ndim != 1 or len(time) < 2 or abs(np.sign(np.diff(time)).sum()) != len(time) - 1:
+        names = [slope_name(slope, self.variables, self.axes) for slope in state]
+        start, time = fields.state(start, names), fields.numbers(time, "time")
+        steps = np.diff(time) if time.ndim == 1 and np.isfinite(time).all() else np.empty(0)
+        if not len(steps) or abs(np.sign(steps).sum()) != len(steps):
             raise gw.DataError("time must be two or more distinct numbers, in order.")
         values = [state.index(((v,), (0,))) for v in range(len(self.variables))]
         clock = [len(state)] * (self.axes[0] in self.module.names)

@@ -91,7 +91,7 @@ def _space(space: Mapping[str, Any]) -> dict[str, Array]:
         raise gw.SettingsError(
             f"space must map up to {MOST_AXES - 1} names to positions: {{'x': x}}."
         )
-    grids = {str(name): _numbers(grid, f"space[{name!r}]") for name, grid in space.items()}
+    grids = {str(name): numbers(grid, f"space[{name!r}]") for name, grid in space.items()}
     for name, grid in grids.items():
         if grid.ndim != 1 or len(np.unique(grid[np.isfinite(grid)])) < max(len(grid), FEWEST_STEPS):
             raise gw.SettingsError(
@@ -104,11 +104,30 @@ def _array(values: Any) -> Array:
     return np.asarray(values.detach().cpu() if isinstance(values, torch.Tensor) else values)
 
 
-def _numbers(values: Any, what: str) -> Array:
+def numbers(values: Any, what: str) -> Array:
+    """Give an array of doubles, or say why `what` is none."""
     try:
-        return _array(values).astype(float)
+        if (array := _array(values)).dtype.kind in "mM":
+            raise gw.DataError(f"{what} must hold numbers, not dates or durations. Give days.")
+        return array.astype(float)
     except (TypeError, ValueError) as error:
         raise gw.DataError(f"{what} must hold numbers, in rows of one shape: {error}") from error
+
+
+def state(start: Any, names: Sequence[str]) -> Array:
+    """Read one state or several: by name if `start` has any of these, or else by position."""
+    keys = {str(key): key for key in (start.keys() if hasattr(start, "keys") else ())}
+    if not keys.keys().isdisjoint(names):
+        if missing := [name for name in names if name not in keys]:
+            raise gw.DataError(f"start lacks {gw.listing(missing)}.")
+        start = numbers([_array(start[keys[name]]) for name in names], "start").T
+    values = np.atleast_1d(numbers(start, "start"))
+    if values.shape[-1] != len(names) or values.ndim > 2 or not np.isfinite(values).all():
+        raise gw.DataError(
+            f"start needs a finite number for each of {gw.listing(names)}, but has shape "
+            f"{values.shape} or a gap."
+        )
+    return values
 
 
 def _frame(frame: pd.DataFrame, data: gw.Data) -> tuple[tuple[str, ...], Array]:
@@ -134,9 +153,9 @@ def _tables(
         names, x = _frame(pd.DataFrame(x), data)
         names, x = ((), x) if grid or names == ("0",) else (names, x)
     elif isinstance(x, Mapping):
-        names, x = tuple(map(str, x)), np.moveaxis(_numbers([*map(_array, x.values())], "x"), 0, -1)
+        names, x = tuple(map(str, x)), np.moveaxis(numbers([*map(_array, x.values())], "x"), 0, -1)
         x = x[..., 0, :] if x.shape[-2] == 1 else x
-    x, time = _numbers(x, "x"), _array(data.time)
+    x, time = numbers(x, "x"), _array(data.time)
     time = time[:, 0] if time.shape[1:] == (1,) else time
     shared = x.ndim > 2 and x.shape[1 : len(grid) + 2] == (len(time), *grid)
     if time.ndim == 1 and shared and not (names and x.ndim == len(grid) + 2):

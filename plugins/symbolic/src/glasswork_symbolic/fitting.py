@@ -24,7 +24,7 @@ from glasswork_symbolic.formula import (
 
 # Lengths are in nats: minus the log of a prior that prefers what people commonly write.
 _TERM, _AGAIN = 1.5, 0.5
-_SHAPES = {PLAIN: 0, "exp": 2, "log": 2, "sin": 3, "cos": 3}
+_SHAPES = {PLAIN: 0, "exp": 2, "log": 2, "expm1": 3, "sin": 3, "cos": 3}
 _POWERS = {1: 0, 2: 1, -1: 1.5, 3: 2, -2: 2, 0.5: 2}
 _RARE_SHAPE, _RARE_POWER, _NESTED = 4, 2.5, 3
 
@@ -46,6 +46,7 @@ class Problem:
         evidence: How many independent rows the errors count for.
         prices: The length of naming each variable.
         blur: How far off each variable's values may be.
+        excused: The rows' worth of error that the weights put down to the formula's own roughness.
         work: How many columns have been fitted so far, which is what a search has a budget of.
     """
 
@@ -57,6 +58,7 @@ class Problem:
     evidence: float
     prices: list[float]
     blur: Array | None = None
+    excused: float = 0
     work: int = 0
     _columns: dict[Product, Array] = attrs.field(factory=dict, init=False)
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-SHAPES = ("exp", "log", "sin", "cos", "tanh", "logistic", "softplus", "abs")
+SHAPES = ("exp", "expm1", "log", "sin", "cos", "tanh", "logistic", "softplus", "abs")
 PLAIN = "id"
 _SCALE_FREE = (PLAIN, "log", "abs")  # A scale inside them can be moved out.
 
@@ -130,10 +130,11 @@ def _number(value: float) -> str:
 
 
 def _product(factors: Product) -> str:
-    return "".join(
-        f"*{shape}({argument if isinstance(argument, int) else outline(argument)})^{_number(power)}"
-        for shape, argument, power in factors
-    )
+    text = ""
+    for shape, argument, power in factors:
+        inner = argument if isinstance(argument, int) else outline(argument)
+        text += f"*{shape}({inner})^{_number(power)}"
+    return text
 
 
 def _like(value: float, *sources: float) -> float:
@@ -165,10 +166,14 @@ def tidy(terms: Sum) -> Sum:
         if (same := joined.get(factors)) is not None:
             weight = _like(weight + same.weight, weight, same.weight)
         joined[factors] = Term(weight, factors)
+    if len(joined) == 1:
+        return tuple(joined.values())
     return tuple(sorted(joined.values(), key=lambda t: (not t.factors, _product(t.factors))))
 
 
 def _merged(factors: list[Factor]) -> Product:
+    if len(factors) == 1 and factors[0].power:
+        return (factors[0],)
     growth = [f for f in factors if f.shape == "exp"]
     if len(growth) > 1:
         exponent = tidy(tuple(term for f in growth for term in summands(f.argument)))

@@ -115,6 +115,7 @@ def curves(inner: Sum, u: Array, shapes: Collection[str], waves: int) -> Iterato
     steps[:, 1] *= -steps[:, 0]
     grids: list[tuple[Factor, Any]] = [
         (Factor("exp", _SCALED), np.r_[rates, -rates]),
+        (Factor("expm1", _SCALED), np.r_[rates[1:6:2], -rates[1:8:2]]),
         (Factor("exp", _BELL), _pairs(-middles, bends)[:, ::-1]),
         (Factor("exp", (Term(_C, monomial(0, 0)),)), bends if low < 0 < high else bends / 8),
         (Factor("log", _RISING), gaps - low),

@@ -25,6 +25,7 @@ class Metamodel(gw.Explanation):
     Attributes:
         models: The formulas.
         fidelities: The R² of each against the model, on rows that the search never saw.
+        overall: The R² of each on all rows that the model was asked about, seen or not.
         chosen: The position of the chosen one.
         needed: The fidelity below which a formula does not count as fitting.
         label: The name of the class or output that is mimicked.
@@ -34,6 +35,7 @@ class Metamodel(gw.Explanation):
 
     models: tuple[FormulaModel, ...]
     fidelities: tuple[float, ...]
+    overall: tuple[float, ...] = ()
     chosen: int
     needed: float
     label: str
@@ -57,8 +59,15 @@ class Metamodel(gw.Explanation):
 
     @property
     def fits(self) -> bool:
-        """Whether the chosen formula is close enough to stand for the model."""
-        return self.fidelity >= self.needed
+        """Whether the chosen formula is close enough to stand for the model.
+
+        It must be so on all rows too, as those held out may lack the rare ones where it fails.
+        """
+        return self._worst[self.chosen] >= self.needed
+
+    @property
+    def _worst(self) -> list[float]:
+        return [*map(min, self.fidelities, self.overall or self.fidelities)]
 
     @property
     def lengths(self) -> list[int]:
@@ -76,13 +85,15 @@ class Metamodel(gw.Explanation):
 
     def __repr__(self) -> str:
         formula = f"{self.label} = {self.model}"
+        held_out = f"R² {self.fidelity:.6g} on {self.diagnostics['held_out_rows']} held-out rows"
         if self.fits:
-            return f"{formula}\nHeld-out R² {self.fidelity:.6g}"
-        others = max(self.fidelities) >= self.needed
+            return f"{formula}\n{held_out}"
+        if self.fidelity >= self.needed:
+            held_out += f", but {self._worst[self.chosen]:.6g} on all rows"
+        others = max(self._worst) >= self.needed
         verdict = "This formula does not fit" if others else "No short formula fits"
         return (
-            f"{verdict}: the held-out R² is {self.fidelity:.3g}, below {self.needed:g}. "
-            f"Do not read it as the model.\n{formula}"
+            f"{verdict}: {held_out}, below {self.needed:g}. Do not read it as the model.\n{formula}"
         )
 
     def _slopes(self, x: Any) -> tuple[Tensor, Tensor, Any]:

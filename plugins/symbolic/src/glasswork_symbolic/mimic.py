@@ -19,7 +19,7 @@ from glasswork_symbolic.formula import Factor, Sum, Term, size, substituted, var
 from glasswork_symbolic.grammar import Bank, Grammar, origins, unshifted
 from glasswork_symbolic.metamodel import Metamodel
 from glasswork_symbolic.model import FormulaModel, Formulas
-from glasswork_symbolic.queries import MOST_VARIABLES, Queries, Rows
+from glasswork_symbolic.queries import MOST_VARIABLES, Queries
 from glasswork_symbolic.search import Search
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 # them as at most this many rows. The choice counts fewer: a
 # term of 10 nats must save a fifth of the error.
 _EVIDENCE, _EVIDENCE_TO_CHOOSE = 1000, 100
-_BUDGET = 80_000
+_BUDGET, _FEW = 80_000, 250
+_SATURATED = 1e-6  # A probability this close to 1 has lost the digits of its log-odds.
 _SHORT = 50  # Nats. An exact formula that is longer may be only a close approximation.
 _ENOUGH = 1e-5  # Of the variance. Past this only an exact formula is worth more length.
 _MOST_CURVED, _MOST_IN_RIDGE, _MOST_SEARCHED = 10, 30, 150
@@ -67,8 +68,10 @@ def explain(settings: "SymbolicMetamodel", model: gw.Model, data: gw.Data) -> Me
         )
         for layer in layers
     )
-    variance = held_out.answers.var() or queries.fitting.answers.var()
-    predictions = [formula.predict(held_out.matrix).numpy() for formula in models]
+    every, unseen = queries.every, slice(-len(held_out.answers), None)
+    variance = _variance(every.answers)
+    apart = _variance(held_out.answers) or variance
+    predictions = [formula.predict(every.matrix).numpy() for formula in models]
     gaps = queries.fitting.matrix.isnan().any(0)[expand.owners].nonzero()[:, 0].tolist()
     filled = {
         names[v]: float(expand.fill[v])
@@ -77,7 +80,10 @@ def explain(settings: "SymbolicMetamodel", model: gw.Model, data: gw.Data) -> Me
     }
     return Metamodel(
         models=models,
-        fidelities=tuple(1 - _unexplained(own, held_out, variance) for own in predictions),
+        fidelities=tuple(
+            1 - _unexplained(own[unseen], held_out.answers, apart) for own in predictions
+        ),
+        overall=tuple(1 - _unexplained(own, every.answers, variance) for own in predictions),
         chosen=chosen,
         needed=settings.fidelity,
         label=_label(model, target),
@@ -112,18 +118,20 @@ def _formulas(
     used = [v for v in order if np.ptp(x[v]) > 0 and v not in references][:_MOST_SEARCHED]
     if not used:
         raise gw.DataError("All rows of x are the same, so they show nothing of the model.")
+    if not np.ptp(y := queries.fitting.answers):
+        return [_constant(y[0])], 0
     curved, origin = max(int((influence[used] > 0).sum()), 1), origins(x[used])
     squashed = queries.target.spec.kind == "probabilities" and "logistic" in settings.functions
 
     def finished(terms: Sum) -> Sum:
         terms = substituted(unshifted(terms, origin), dict(enumerate(used)))
         if squashed and not variables_in(terms):
-            return (Term(float(f"{expit(sum(term.weight for term in terms)):.7g}")),)
+            return _constant(expit(sum(term.weight for term in terms)))
         return (Term(1.0, (Factor("logistic", terms),)),) if squashed else terms
 
-    points, y = np.ascontiguousarray(x[used] - origin[:, None]), queries.fitting.answers
+    points = x[used] - origin[:, None]
     errors = {
-        fit: _unexplained(calculus.total(terms, others)[0], queries.choosing, y.var())
+        fit: _unexplained(calculus.total(terms, others)[0], queries.choosing.answers, y.var())
         for fit in _search(settings, points, y, curved, squashed, torch.finfo(dtype).eps)
         if size(terms := finished(fit.terms)) <= settings.length
     }
@@ -132,6 +140,10 @@ def _formulas(
     sizes = [*map(size, front.values()), math.inf]  # Rounding a weight to 1 shortens a formula.
     kept = [fit for i, fit in enumerate(front) if fit is best or sizes[i] < min(sizes[i + 1 :])]
     return [front[fit] for fit in kept], kept.index(best)
+
+
+def _constant(value: float) -> Sum:
+    return (Term(float(f"{value:.7g}")),)
 
 
 def _names(columns: gw.Columns) -> list[str]:
@@ -174,25 +186,29 @@ def _label(model: gw.Model, target: gw.Target) -> str:
     return next(iter(model.outputs)) if target.shape == (1,) and not target.spec.classes else name
 
 
-def _unexplained(predicted: Array, rows: Rows, variance: float) -> float:
-    """Give 1 - R². A constant model is explained if it is met to rounding."""
+def _unexplained(predicted: Array, answers: Array, variance: float) -> float:
+    """Give the mean squared error as a share of a variance. With none, six digits must agree."""
     with np.errstate(all="ignore"):
-        least = 1e-10 * np.square(rows.answers).mean() + 1e-300
-        share = float(np.square(predicted - rows.answers).mean() / max(variance, least))
-    return share if math.isfinite(share) else math.inf
+        error = np.square(predicted - answers).mean()
+        share = float(error / variance if variance else error > (1e-6 * answers[0]) ** 2)
+    return share if math.isfinite(error) else math.inf
 
 
-def _search(
-    settings: "SymbolicMetamodel", x: Array, y: Array, curved: int, squashed: bool, precision: float
-) -> list[Fit]:
-    """Search, with the variables in order of influence, of which `curved` have any."""
+def _variance(answers: Array) -> float:
+    """Give the variance, which is exactly 0 for answers that are all alike."""
+    return float((answers - answers[0]).var())
+
+
+def _problem(
+    x: Array, y: Array, curved: int, squashed: bool, precision: float
+) -> tuple[Problem, Array]:
+    """Pose the search, and give the values that a formula is to have."""
     weights, noise = np.ones_like(y), precision * abs(y)
-    if squashed:  # Fit the log-odds, where the probabilities still tell what they are.
-        y = y.clip(1e-6, 1 - 1e-6)
-        weights = np.sqrt(y * (1 - y)) * ((y > 1e-6) & (y < 1 - 1e-6)) + 1e-9
-        y, noise = logit(y), precision * np.sqrt(y / (1 - y))
+    if squashed:
+        y, weights = _unsaturated(y)
+        y, noise = logit(y), precision * weights / (1 - y)
     problem = Problem(
-        points=x,
+        points=np.ascontiguousarray(x),
         target=weights * y,
         measure=_weighted(weights) if squashed else np.asarray,
         given=np.empty((0, len(y))),
@@ -200,31 +216,64 @@ def _search(
         evidence=min(_EVIDENCE, len(y)),
         prices=[1 + math.log(curved)] * len(x),
     )
+    return problem, y
+
+
+def _unsaturated(y: Array) -> tuple[Array, Array]:
+    """Give probabilities that have log-odds, and the weights of errors in those.
+
+    A 0 or 1 that other answers come close to says nothing more of the log-odds, and gets no weight.
+    One that stands apart, as a tree's does, is put halfway to the nearest of them.
+    """
+    inside = y[(y > 0) & (y < 1)]
+    low, high = inside.min(initial=0.02) / 2, (1 + inside.max(initial=0.98)) / 2
+    lost = (y <= 0) & (low < _SATURATED) | (y > 1 - _SATURATED) & (high > 1 - _SATURATED)
+    y = y.clip(low, min(high, 1 - _SATURATED))
+    weights = np.sqrt(y * (1 - y))
+    return y, weights * np.where(lost, 1e-6, 1)
+
+
+def _search(
+    settings: "SymbolicMetamodel", x: Array, y: Array, curved: int, squashed: bool, precision: float
+) -> list[Fit]:
+    """Search, with the variables in order of influence, of which `curved` have any.
+
+    A few rows are enough to tell a short exact formula, so that is looked for first.
+    """
     grammar = Grammar(
         shapes=settings.functions,
         longest=settings.length,
         curved=range(min(curved, _MOST_IN_RIDGE if settings.ridges else _MOST_CURVED)),
         ridges=settings.ridges,
     )
-    bank, rng, budget = (
-        grammar.bank(x),
-        np.random.default_rng(settings.seed),
-        settings.effort * _BUDGET,
-    )
+    rng, budget = np.random.default_rng(settings.seed), settings.effort * _BUDGET
     with gw.progress(settings.name, None) as advance:
-        search = Search(problem, grammar, rng, advance)
+        search = Search(_problem(x, y, curved, squashed, precision)[0], grammar, rng, advance)
         search.start_from_sums(grammar.powers(x))
         if not settings.ridges:
-            search.start(
-                seeds.linked(grammar.monomials(x) + grammar.powers(x), x, y, grammar.shapes)
-            )
-            search.run(bank, 0.2 * budget)
-            for link in seeds.links(y, grammar.shapes):
-                if _is_short_and_exact(search.ranked()[0]):
-                    break
-                search.start(_inside(link, search, bank, 0.1 * budget))
-        search.run(bank, 0.8 * budget)
+            few, values = _problem(x[:, :_FEW], y[:_FEW], curved, squashed, precision)
+            sketches = _sketches(Search(few, grammar, rng, advance), values, budget)
+            search.start(sketches, len(sketches))
+        if settings.ridges or not _is_short_and_exact(search.ranked()[0]):
+            search.run(grammar.bank(search.problem.points), 0.8 * budget)
     return search.ranked()
+
+
+def _sketches(search: Search, y: Array, budget: float) -> list[Sum]:
+    """Search for `y` and for its inverse under each link. Give the best formula of each size."""
+    grammar, x = search.grammar, search.problem.points
+    bank, powers = grammar.bank(x), grammar.powers(x)
+    search.start_from_sums(powers)
+    search.start(seeds.linked(grammar.monomials(x) + powers, x, y, grammar.shapes))
+    search.run(bank, 0.2 * budget)
+    for link in seeds.links(y, grammar.shapes):
+        if _is_short_and_exact(search.ranked()[0]):
+            break
+        search.start(_inside(link, search, bank, 0.1 * budget))
+    best, *others = search.ranked()
+    longest = size(best.terms) if _is_short_and_exact(best) else math.inf
+    sizes = {size(fit.terms): fit.terms for fit in reversed(others)}
+    return [best.terms, *(terms for own, terms in sizes.items() if own <= longest)]
 
 
 def _is_short_and_exact(fit: Fit) -> bool:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _IN_TORCH: dict[str, Callable[[Tensor], Tensor]] = {
     "exp": torch.exp,
+    "expm1": torch.expm1,
     "log": torch.log,
     "sin": torch.sin,
     "cos": torch.cos,
@@ -45,6 +46,7 @@ def in_sympy(terms: Sum, variables: Sequence[Any]) -> "sympy.Expr":
 
     shapes = {
         "exp": exp,
+        "expm1": lambda u: exp(u) - 1,
         "log": sympy.log,
         "sin": sympy.sin,
         "cos": sympy.cos,

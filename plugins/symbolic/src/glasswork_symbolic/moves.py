@@ -64,47 +64,69 @@ def _freed(factors: Product) -> Iterator[Product]:
                 yield _replaced(factors, position, Factor(shape, changed, power))
 
 
+class _Screen:
+    """Measured columns, to be tried one at a time beside a fit.
+
+    Within a family, whose first members are at `starts`, a column may be blended with the next.
+    That stands for the constants between their two places on the grid.
+    """
+
+    def __init__(self, columns: Array, starts: Array) -> None:
+        norms = np.sqrt(np.vecdot(columns, columns), dtype=float)
+        self.columns, self.starts, self.scale = columns, starts, np.where(norms > 0, 1 / norms, 0)
+        self.cosines = np.vecdot(columns[:-1], columns[1:]) * self.scale[:-1] * self.scale[1:]
+        self._basis = self._along = np.empty(0)
+
+    def along(self, basis: Array) -> Array:
+        """Give the unit columns' coordinates. All gaps of one fit share this product."""
+        if basis is not self._basis:
+            product = self.columns @ basis.astype(self.columns.dtype)
+            self._basis, self._along = basis, product.T * self.scale
+        return self._along
+
+
 @attrs.frozen(eq=False)
 class _Gap:
-    """What a fit leaves unexplained, and the directions in which its constants can still move."""
+    """What some terms of a fit leave unexplained, and the directions in which they can still move.
 
-    fit: Fit
+    Attributes:
+        basis: (rows, K), orthonormal. It spans the whole fit's columns and the target.
+        probes: Those directions and then the errors' own, as orthonormal rows in that basis.
+    """
+
     terms: Sum
+    basis: Array
     probes: Array
     error: float
 
     @classmethod
-    def of(cls, fit: Fit, columns: Array, owners: list[int], without: Collection[int]) -> "_Gap":
-        kept = [
-            i for i, owner in enumerate([*range(len(fit.terms)), *owners]) if owner not in without
-        ]
-        basis = np.linalg.qr(columns[kept].T)[0].T
-        left = columns[-1] - (basis @ columns[-1]) @ basis
-        error = float(left @ left) + 1e-300
-        terms = tuple(term for i, term in enumerate(fit.terms) if i not in without)
-        return cls(fit, terms, np.vstack([basis, left / math.sqrt(error)]), error)
+    def maker(cls, fit: Fit) -> Callable[[Collection[int]], "_Gap"]:
+        """Give a function from the positions of the terms that are left out to their gap."""
+        columns, owners = fit.problem.columns(fit.terms)
+        basis, triangle = np.linalg.qr(columns.T)
+        owners = [*range(len(fit.terms)), *owners, -1]
 
-    def errors(self, unit: Array, starts: Array | None = None) -> Array:
-        """Estimate the error with each of these unit columns added.
+        def without(dropped: Collection[int]) -> _Gap:
+            probes, small = np.linalg.qr(triangle[:, [owner not in dropped for owner in owners]])
+            terms = tuple(term for i, term in enumerate(fit.terms) if i not in dropped)
+            return cls(terms, basis, probes.T, float(small[-1, -1] ** 2) + 1e-300)
 
-        Within a family, whose first members are at `starts`, a column may be blended with the
-        next. That stands for the constants between their two places on the grid.
-        """
-        overlap = (unit @ self.probes.T.astype(unit.dtype)).astype(float)
-        known, pull = overlap[:, :-1], overlap[:, -1]
-        tiny = 100 * np.finfo(unit.dtype).eps + 1e-12
-        room = np.maximum(1 - np.square(known).sum(1), 0) + tiny
+        return without
+
+    def errors(self, screen: _Screen) -> Array:
+        """Estimate the error with each of these columns added."""
+        overlap = self.probes @ screen.along(self.basis)
+        known, pull = overlap[:-1], overlap[-1]
+        tiny = 100 * np.finfo(screen.columns.dtype).eps + 1e-12
+        room = np.maximum(1 - np.square(known).sum(0), 0) + tiny
         gain = pull * pull / room
-        if starts is not None:
-            shared = np.vecdot(unit[:-1], unit[1:]) - np.vecdot(known[:-1], known[1:])
-            first = pull[:-1] * room[1:] - pull[1:] * shared
-            second = pull[1:] * room[:-1] - pull[:-1] * shared
-            volume = room[:-1] * room[1:] - shared * shared
-            between = (first * second > 0) & (volume > 0)
-            between[starts[1:-1] - 1] = False
-            gain[:-1] = np.where(
-                between, (first * pull[:-1] + second * pull[1:]) / volume, gain[:-1]
-            )
+        shared = screen.cosines - (known[:, :-1] * known[:, 1:]).sum(0)
+        first = pull[:-1] * room[1:] - pull[1:] * shared
+        second = pull[1:] * room[:-1] - pull[:-1] * shared
+        volume = room[:-1] * room[1:] - shared * shared
+        between = (first * second > 0) & (volume > 0)
+        between[screen.starts[1:-1] - 1] = False
+        gain[:-1] = np.where(between, (first * pull[:-1] + second * pull[1:]) / volume, gain[:-1])
         errors: Array = self.error * np.maximum(1 - gain, tiny)
         return errors
 
@@ -117,7 +139,7 @@ class Moves:
     grammar: Grammar
     bank: Bank
     rng: np.random.Generator
-    _measured: dict[Product, Array] = attrs.field(factory=dict, init=False)
+    _measured: dict[Product, _Screen] = attrs.field(factory=dict, init=False)
 
     @functools.cached_property
     def _lengths(self) -> Array:
@@ -133,28 +155,26 @@ class Moves:
         products = [monomial(v) for v in curved] + [monomial(v, v) for v in curved[:2]]
         return [(), *products[: _MOST_CELLS_ADDED // self.bank.values.size]]
 
-    def _unit(self, bank: Bank, by: Array) -> Array:
-        """Measure the bank's members times some values, and scale them to length 1."""
-        columns = self.problem.measure(bank.values * bounded(by).astype(bank.values.dtype))
-        norms = np.sqrt(np.vecdot(columns, columns))
-        columns *= np.where(norms > 0, 1 / norms, 0)[:, None]
+    def _screen(self, bank: Bank, by: Array) -> _Screen:
+        """Measure the bank's members times some values."""
         self.problem.work += bank.values.size // 20_000
-        return columns
+        values = bank.values * bounded(by).astype(bank.values.dtype)
+        return _Screen(self.problem.measure(values), bank.starts)
 
-    def _times(self, factors: Product) -> Array:
+    def _times(self, factors: Product) -> _Screen:
         if factors in self._measured:
             return self._measured[factors]
         values, slopes = calculus.product(factors, self.problem.points)
-        unit = self._unit(self.bank, values)
-        if not slopes and unit.size * len(self._measured) < _MOST_CACHED:
-            self._measured[factors] = unit
-        return unit
+        screen = self._screen(self.bank, values)
+        if not slopes and screen.columns.size * len(self._measured) < _MOST_CACHED:
+            self._measured[factors] = screen
+        return screen
 
     def _best(
-        self, gap: _Gap, bank: Bank, unit: Array, make: Callable[[Product], Sum]
+        self, gap: _Gap, bank: Bank, screen: _Screen, make: Callable[[Product], Sum]
     ) -> Iterator[Proposal]:
         """Yield the best members of the most promising families, put in place by `make`."""
-        errors = gap.errors(unit, bank.starts)
+        errors = gap.errors(screen)
         least = np.minimum.reduceat(errors, bank.starts[:-1])
         lengths = self._lengths if bank is self.bank else self._lengths_of(bank)
         surprise = self.problem.surprise(least)
@@ -163,15 +183,18 @@ class Moves:
             row = errors[bank.starts[family] : bank.starts[family + 1]].argmin()
             yield make(bank.families[family].member(int(row))), float(least[family])
 
-    def _added(self, gap: _Gap, stems: Sequence[Product]) -> Iterator[Proposal]:
-        """Yield a new term: one of the stems times a member of the bank."""
+    def _added(self, stems: Sequence[Product], *gaps: _Gap) -> Iterator[Proposal]:
+        """Yield a new term for each gap: one of the stems times a member of the bank."""
         for stem in dict.fromkeys(stems):
-            make = functools.partial(_with_term, gap.terms, stem)
-            yield from self._best(gap, self.bank, self._times(stem), make)
-        if len(given := self.problem.given):
-            errors = gap.errors(given / (np.linalg.norm(given, axis=1, keepdims=True) + 1e-300))
+            screen = self._times(stem)
+            for gap in gaps:
+                make = functools.partial(_with_term, gap.terms, stem)
+                yield from self._best(gap, self.bank, screen, make)
+        if () in stems and len(given := self.problem.given):
+            errors = gaps[0].errors(_Screen(given, np.arange(len(given) + 1)))
             for i in np.argsort(errors)[:2].tolist():
-                yield _with_term(gap.terms, (), monomial(len(self.problem.points) + i)), errors[i]
+                column = monomial(len(self.problem.points) + i)
+                yield _with_term(gaps[0].terms, (), column), errors[i]
 
     def _curves(self, gap: _Gap, stem: Product, inners: Sequence[Sum]) -> Iterator[Proposal]:
         """Yield a new term: the stem times a curve of one of the sums."""
@@ -183,24 +206,24 @@ class Moves:
             inner = (Term(1.0, largest.factors), *scaled(others, Free(1 / largest.weight)))
             if entries := list(curves(inner, calculus.total(inner, x)[0], shapes, 6)):
                 bank = Bank.of(entries)
-                unit = self._unit(bank, calculus.product(stem, x)[0])
+                screen = self._screen(bank, calculus.product(stem, x)[0])
                 self.problem.work += 100
                 make = functools.partial(_with_term, gap.terms, stem)
-                yield from self._best(gap, bank, unit, make)
+                yield from self._best(gap, bank, screen, make)
 
     def _grown(self, whole: _Gap, term: int, position: int) -> Iterator[Proposal]:
         """Yield the formula with one more summand inside one factor."""
         x, factors = self.problem.points, whole.terms[term].factors
         shape, argument, power = factors[position]
         others = calculus.product(_replaced(factors, position), x)[0]
-        unit = self._unit(self.bank, others * calculus.steepness(factors[position], x))
+        screen = self._screen(self.bank, others * calculus.steepness(factors[position], x))
 
         def make(member: Product) -> Sum:
             grown = Factor(shape, (*summands(argument), Term(Free(0), member)), power)
             rest = whole.terms[:term] + whole.terms[term + 1 :]
             return _with_term(rest, (), _replaced(factors, position, grown))
 
-        return self._best(whole, self.bank, unit, make)
+        return self._best(whole, self.bank, screen, make)
 
     def pairs(self) -> Iterator[Sum]:
         """Yield promising sums of two terms, with and without a constant, out of all pairs.
@@ -217,19 +240,18 @@ class Moves:
         edges = np.cumsum([0, *(sizes[i] for *_, i in choices)])
         edges = edges[edges <= _MOST_PAIRED]
         lengths, stems, families = zip(*choices[: len(edges) - 1], strict=True)
-        unit = np.vstack(
+        columns = np.vstack(
             [
-                self._times(s)[starts[i] : starts[i + 1]]
-                for s, i in zip(stems, families, strict=True)
+                self._times(stem).columns[starts[i] : starts[i + 1]]
+                for stem, i in zip(stems, families, strict=True)
             ]
         )
-
         fitted = np.add.outer(*[np.diff(edges) > 1] * 2)
 
         def term(choice: int, row: int) -> Term:
             return Term(Free(1), stems[choice] + self.bank.families[families[choice]].member(row))
 
-        for base, errors in seeds.paired(unit, self.problem.columns((Term(Free(1)),))[0]):
+        for base, errors in seeds.paired(columns, self.problem.columns((Term(Free(1)),))[0]):
             least = np.minimum.reduceat(np.minimum.reduceat(errors, edges[:-1]), edges[:-1], 1)
             least[np.tril_indices_from(least, -1)] = np.inf
             surprise, length = self.problem.surprise(least), np.add.outer(lengths, lengths)
@@ -247,21 +269,20 @@ class Moves:
 
     def around(self, fit: Fit) -> Iterator[Proposal]:
         """Yield the neighbours of a fit."""
-        columns, owners = self.problem.columns(fit.terms)
-        whole = _Gap.of(fit, columns, owners, ())
+        without = _Gap.maker(fit)
+        whole = without(())
         yield from simpler(fit)
         yield _with_term(fit.terms, (), ()), fit.error
-        yield from self._added(whole, self._multipliers)
-        if self.grammar.ridges:
-            yield from self._ridges(whole)
-        changeable = [i for i in range(len(fit.terms)) if i in owners or not self.grammar.ridges]
+        yield from self._added(self._multipliers, whole)
+        if ridges := self.grammar.ridges:
+            yield from self._ridges(whole, without)
+        changeable = [i for i, term in enumerate(fit.terms) if not ridges or _is_fitted(term)]
         for i in self.rng.permutation(changeable)[:_TERMS_A_STEP].tolist():
-            gap = _Gap.of(fit, columns, owners, [i])
+            gap = without([i])
             yield gap.terms, gap.error
             yield from self._changed(whole, gap, i)
-            for several in () if self.grammar.ridges else self._groups(fit.terms, i):
-                gap = _Gap.of(fit, columns, owners, several)
-                yield from self._added(gap, self._multipliers[:4])
+            for several in () if ridges else self._groups(fit.terms, i):
+                yield from self._added(self._multipliers[:4], without(several))
 
     def _groups(self, terms: Sum, i: int) -> Iterator[list[int]]:
         """Yield terms for which one new one may do: a pair, and those within term i's variables."""
@@ -276,13 +297,13 @@ class Moves:
         """Yield the formula with one term replaced, multiplied, cut down or grown."""
         factors = whole.terms[term].factors
         if self.problem.is_given(factors):
-            yield from self._added(gap, [()])
+            yield from self._added([()], gap)
             return
         stems = [_replaced(factors, position) for position in range(len(factors))]
-        fitted = bool(constants((Term(1.0, factors),)))
+        fitted = _is_fitted(whole.terms[term])
         if not self.grammar.ridges:
-            yield from self._added(gap, [*self._multipliers[:4], factors, *stems])
-            yield from self._added(whole, [factors, *stems] if fitted else [])
+            yield from self._added([factors, *stems], *([gap, whole] if fitted else [gap]))
+            yield from self._added([m for m in self._multipliers[:4] if m not in stems], gap)
             for changed in (*stems, *_freed(factors)):
                 yield _with_term(gap.terms, (), changed), whole.error
         for position, (shape, argument, power) in enumerate(factors):
@@ -291,21 +312,26 @@ class Moves:
             if len(inner := tuple(t for t in summands(argument) if t.factors and t.weight)) > 1:
                 yield from self._curves(gap, stems[position], [inner])
 
-    def _ridges(self, whole: _Gap) -> Iterator[Proposal]:
+    def _ridges(self, whole: _Gap, without: Callable[[list[int]], _Gap]) -> Iterator[Proposal]:
         """Yield a new curve along a promising direction, or one in place of the linear part."""
-        fit, curved = whole.fit, list(self.grammar.curved)
+        curved = list(self.grammar.curved)
         x = self.problem.points[curved]
         inners = [
             tuple(Term(Free(w), monomial(v)) for v, w in zip(curved, weights, strict=True) if w)
-            for weights in seeds.directions(x, whole.probes[-1], self.rng)
+            for weights in seeds.directions(x, whole.basis @ whole.probes[-1], self.rng)
         ]
-        linear = tuple(t for t in fit.terms if t.factors and t.factors[0][::2] == (PLAIN, 1))
-        yield from self._curves(whole, (), [i for i in (*inners, linear) if i])
-        if linear:
-            rest = tuple(t for t in fit.terms if t not in linear)
-            columns, owners = self.problem.columns(rest)
-            gap = _Gap.of(attrs.evolve(fit, terms=rest), columns, owners, ())
-            yield from self._curves(gap, (), [linear])
+        linear = {
+            i: t for i, t in enumerate(whole.terms) if t.factors and t.factors[0][::2] == (PLAIN, 1)
+        }
+        part = tuple(linear.values())
+        yield from self._curves(whole, (), [inner for inner in (*inners, part) if inner])
+        if part:
+            yield from self._curves(without([*linear]), (), [part])
+
+
+def _is_fitted(term: Term) -> bool:
+    """Tell whether a term has free constants besides its weight."""
+    return bool(constants((Term(1.0, term.factors),)))
 
 
 def _with_term(terms: Sum, stem: Product, factors: Product) -> Sum:

@@ -12,7 +12,7 @@ from scipy.interpolate import BSpline, make_interp_spline
 
 import glasswork as gw
 from glasswork_symbolic.calculus import Array
-from glasswork_symbolic.fields import Observed
+from glasswork_symbolic.fields import Observed, Run
 
 # By the number of axes: the most points of a patch, and the most test functions, along each.
 _MOST_NODES = {1: 56, 2: 32, 3: 10, 4: 6}
@@ -108,10 +108,16 @@ class Batch:
         return one
 
 
-def _pieces(axis: Array, most: int) -> list[slice]:
-    """Cut an axis into pieces of nearly equal length, and wherever it has a long gap."""
-    steps = np.diff(axis)
-    ends = [0, *(np.flatnonzero(steps > 10 * np.median(steps)) + 1).tolist(), len(axis)]
+def _pieces(run: Run, along: int, most: int) -> list[slice]:
+    """Cut an axis into pieces of nearly equal length, and wherever a variable has a long gap."""
+    axis, apart = run.axes[along], np.zeros(len(run.axes[along]) - 1, bool)
+    for values in run.values:
+        known = axis[np.isfinite(values.swapaxes(0, along)).reshape(len(axis), -1).any(1)]
+        steps = np.diff(known) if len(known) > 1 else np.zeros(1)
+        # Past the last value there is less to go by than between two.
+        gaps = np.r_[4 * (known[0] - axis[0]), np.diff(known), 4 * (axis[-1] - known[-1])]
+        apart |= gaps[np.searchsorted(known, axis[:-1], "right")] > 10 * np.median(steps)
+    ends = [0, *(np.flatnonzero(apart) + 1).tolist(), len(axis)]
     pieces = []
     for start, stop in itertools.pairwise(ends):
         count = math.ceil((stop - start) / most)
@@ -129,7 +135,7 @@ def cut(
     spots = [
         (number, where)
         for number, run in enumerate(observed.runs)
-        for where in itertools.product(*(_pieces(axis, most) for axis in run.axes))
+        for where in itertools.product(*(_pieces(run, a, most) for a in range(len(run.axes))))
         if min(piece.stop - piece.start for piece in where) >= fewest
     ]
     grids: dict[tuple[bytes, ...], Grid] = {}

@@ -30,6 +30,7 @@ class Queries:
     Attributes:
         influence: For each column, how much the answers change when it is shuffled.
         target: The one target of all rows.
+        every: All of the user's own rows that were asked about, with the held-out ones last.
     """
 
     columns: gw.Columns
@@ -37,14 +38,12 @@ class Queries:
     fitting: Rows
     choosing: Rows
     held_out: Rows
+    every: Rows
     influence: Array
 
     @classmethod
     def of(cls, model: gw.Model, data: gw.Data, target: Any, samples: int, seed: int) -> Self:
         """Split the rows, keeping each subject together, and query the model."""
-        if model.columns is None and hasattr(data.x, "columns"):
-            own = gw.Columns.of(data.x)
-            model = model if own.levels else model.replace(columns=own)
         rng = np.random.default_rng(seed)
         parts = _split(model, data, samples, rng)
         like = parts[0].x
@@ -90,6 +89,7 @@ class Queries:
             fitting=fitting,
             choosing=topped_up(real[1], samples // 4),
             held_out=real[2],
+            every=Rows(torch.cat([r.matrix for r in real]), np.hstack([r.answers for r in real])),
             influence=influence,
         )
 
@@ -130,7 +130,9 @@ def _split(model: gw.Model, data: gw.Data, samples: int, rng: np.random.Generato
     known, held_out = data.hold_out(0.2, seed=seed)
     if known.has("subject") and known.subjects().max() == 0:
         known = gw.Data(known.x, ids=known.ids, fields=known.fields)
-    parts = (*known.hold_out(0.15, seed=seed), held_out)
+    # Rows that the fit has no use for show where a formula fails, as at a rare 0 in a logarithm.
+    spare = 0 if known.has("subject") else 1 - samples / len(known)
+    parts = (*known.hold_out(max(spare, 0.15), seed=seed), held_out)
     return [
         _prepared(model, part.take(rng.permutation(len(part))[:most]))
         for part, most in zip(parts, (samples, _MOST_SCORED, _MOST_SCORED), strict=True)

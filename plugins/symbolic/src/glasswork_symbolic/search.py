@@ -91,7 +91,9 @@ class Search:
             if best.score < self._record - 1:
                 self._record, self._stale = best.score, 0
             settled = best.misfit < 1.2
-            if self._stale >= (_PATIENCE_AT_FLOOR if settled else _PATIENCE):
+            # The shorter a formula that is down to the noise, the fewer can still beat it.
+            patience = min(1 + best.length / 6, _PATIENCE_AT_FLOOR) if settled else _PATIENCE
+            if self._stale >= patience:
                 return
             limit = _LIMITS[self._expanded.total() % len(_LIMITS)]
             limit = limit if growing else min(limit, _LIMITS[4])

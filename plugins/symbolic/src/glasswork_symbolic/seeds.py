@@ -68,12 +68,14 @@ def sums(products: list[Product], columns: Array, target: Array, most: int) -> I
             yield tuple(Term(Free(1), products[i]) for i in order[:count])
 
 
-def paired(unit: Array, known: Array) -> Iterator[tuple[Sum, Array]]:
-    """Yield the errors of each pair of unit columns: alone, and then beside a constant term.
+def paired(columns: Array, known: Array) -> Iterator[tuple[Sum, Array]]:
+    """Yield the errors of each pair of columns: alone, and then beside a constant term.
 
     `known` has the constant's column and the target.
     """
     one, target = known[0] / np.linalg.norm(known[0]), known[1]
+    norms = np.linalg.norm(columns, axis=1, keepdims=True)
+    unit = np.where(norms > 0, columns / norms, 0)
     shared, pull, level = (unit @ unit.T).astype(float), unit @ target, unit @ one
     error = target @ target
     for base in ((), (Term(Free(1)),)):

@@ -1,6 +1,7 @@
 """A Gaussian process for each variable, with its scales and noise by marginal likelihood."""
 
 import functools
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -11,7 +12,10 @@ from glasswork_symbolic.patches import Batch, Grid
 
 _RATIOS = np.logspace(-9, 2, 23)  # Of the noise's variance to the signal's.
 _LEAST_NOISE = 1e-4  # Of a variable's standard deviation.
-_MOST_RANK, _MOST_GRIDS = 300, 25
+_MOST_RANK, _MOST_GRIDS, _MOST_FOR_GROWTH = 300, 25, 10_000
+_GROWTHS = np.r_[0, np.logspace(-1, 7, 25)]  # The noise that grows with the value, over the rest.
+_CHANCE = 9  # Twice the log-likelihood ratio that growth must reach: three standard errors.
+_GROSS, _ROUNDS = 6, 3
 
 
 def _spectrum(grid: Grid, lengths: Array) -> tuple[Array, list[Array]]:
@@ -88,51 +92,96 @@ class _Process:
         return root
 
 
-def smooth(batches: list[Batch]) -> tuple[Array, Array]:
-    """Smooth every batch and set its noise.
+class Noise(NamedTuple):
+    """What smoothing shows of one variable.
 
-    Returns each variable's standard deviation of noise, and a bound that its states keep above:
-    a little over 0 if the variable is never clearly negative.
+    Attributes:
+        deviation: The noise's standard deviation, over all values.
+        bound: What its states keep above: a little over 0 if it is never clearly negative.
+        drowned: Whether nearly all of its change is noise.
+        outliers: How many values were taken for errors, and are now missing.
     """
+
+    deviation: float
+    bound: float
+    drowned: bool
+    outliers: int
+
+
+def smooth(batches: list[Batch]) -> list[Noise]:
+    """Smooth every batch and set its noise."""
     for batch in batches:
         batch.smooth, batch.noise = np.empty((2, *batch.values.shape))
-        batch.roots = []
-        for row in batch.values.reshape(-1, batch.values.shape[-1]) if not batch.seen.all() else ():
-            known = np.isfinite(row)
-            row[~known] = np.interp(np.flatnonzero(~known), np.flatnonzero(known), row[known])
-    deviations, bounds = np.array([_variable(batches, v) for v in range(len(batches[0].values))]).T
-    return deviations, bounds
+        batch.roots = [np.empty(0)] * len(batch.values)
+    return [_variable(batches, v) for v in range(len(batches[0].values))]
 
 
-def _variable(batches: list[Batch], v: int) -> tuple[float, float]:
+def _smoothed(batches: list[Batch], v: int) -> tuple[Array, Array, float]:
+    """Smooth a variable. Give the values that were seen, their smooth twins, and the noise."""
     some = batches[:: -(-len(batches) // _MOST_GRIDS)]
     seen = np.concatenate([b.seen[v].ravel() for b in batches])
+    for batch in () if seen.all() else batches:
+        for row, known in zip(batch.values[v], batch.seen[v], strict=True):
+            row[~known] = np.interp(np.flatnonzero(~known), np.flatnonzero(known), row[known])
     process = _Process.fit(some, v)
     for _ in range(0 if seen.all() else 2):  # Gaps filled by a straight line look like noise.
         for batch in some:
             process.apply(batch, v)
         process = _Process.fit(some, v)
     for batch in batches:
-        batch.roots.append(process.apply(batch, v))
+        batch.roots[v] = process.apply(batch, v)
     values = np.concatenate([b.values[v].ravel() for b in batches])[seen]
     smoothed = np.concatenate([b.smooth[v].ravel() for b in batches])[seen]
-    least = (_LEAST_NOISE * (values.std() + 1e-6 * abs(values.mean()) or 1)) ** 2
-    variance = max(process.signal * process.ratio / seen.mean(), least)
+    return values, smoothed, process.signal * process.ratio / seen.mean()
 
-    # Noise often grows with the value: let its variance be a + b * value², as the lower half
-    # of the values and all of them show it.
-    squares, level = np.square(values - smoothed), np.square(smoothed)
-    low = level <= np.median(level)
-    drop = 1 - squares[low].mean() / (squares.mean() + 1e-300)
-    scale = level.mean() + 1e-300
-    slope = np.clip(drop / (1 - level[low].mean() / scale + 1e-9), 0, 0.98)
-    slope *= drop > 3 / np.sqrt(len(level))  # Or else it is chance.
+
+def _growth(squares: Array, smoothed: Array) -> tuple[float, float]:
+    """Give the likeliest a and b for squared errors of variance a + b * value²."""
+    step = -(-len(squares) // _MOST_FOR_GROWTH)
+    squares, level = squares[::step] + 1e-300, np.square(smoothed[::step]) + 1e-300
+    shapes = 1 + _GROWTHS[:, None] * level / level.mean()
+    scales = (squares / shapes).mean(1)
+    costs = len(level) * np.log(scales) + np.log(shapes).sum(1) + _CHANCE * (_GROWTHS > 0)
+    best = costs.argmin()
+    return scales[best], scales[best] * _GROWTHS[best] / level.mean()
+
+
+def _drop_outliers(batches: list[Batch], v: int, values: Array, smoothed: Array) -> int:
+    """Take the worst gross errors, such as a slipped decimal point, as missing. Count them.
+
+    They are far beyond the usual error and that at their level, and large for the variable.
+    """
+    squares, spread = np.square(values - smoothed), np.ptp(np.quantile(values, [0.25, 0.75]))
+    gross = max(_GROSS**2 * squares.mean(), (spread / 4) ** 2, squares.max() / 9)
+    if squares.max() <= gross:
+        return 0
+    (a, b), count = _growth(squares, smoothed), 0
     for batch in batches:
-        grown = 1 + slope * (np.square(batch.smooth[v]) / scale - 1)
-        batch.noise[v] = np.where(
-            batch.seen[v], variance * grown, 100 * variance + 0.01 * values.var()
-        )
-    deviation = float(np.sqrt(variance))
-    positive = smoothed.min() > -2.5 * deviation and smoothed.mean() > 2 * deviation
-    bound = min(0.05 * deviation, abs(smoothed).min() + 0.01 * deviation)
-    return deviation, bound if positive else -np.inf
+        limit = np.maximum(gross, 9 * (a + b * np.square(batch.smooth[v])))
+        far = batch.seen[v] & (np.square(batch.values[v] - batch.smooth[v]) > limit)
+        batch.seen[v] &= ~far
+        count += int(far.sum())
+    return count
+
+
+def _variable(batches: list[Batch], v: int) -> Noise:
+    (values, smoothed, variance), outliers = _smoothed(batches, v), 0
+    for _ in range(_ROUNDS):  # The largest errors hide smaller ones.
+        if not (dropped := _drop_outliers(batches, v, values, smoothed)):
+            break
+        outliers += dropped
+        values, smoothed, variance = _smoothed(batches, v)
+
+    squares = np.square(values - smoothed)
+    a, b = _growth(squares, smoothed)
+    least = (_LEAST_NOISE * (values.std() + 1e-6 * abs(values.mean()) or 1)) ** 2
+    variance = max(variance, least)
+    inflation = variance / (squares.mean() + 1e-300)  # Residuals understate the noise.
+    for batch in batches:
+        grown = np.maximum(inflation * (a + b * np.square(batch.smooth[v])), least)
+        batch.noise[v] = np.where(batch.seen[v], grown, 100 * variance + 0.01 * values.var())
+    deviation, lowest = np.sqrt([variance, min(b.noise[v].min() for b in batches)]).tolist()
+    positive = smoothed.min() > -2.5 * deviation and smoothed.mean() > 2 * lowest
+    bound = min(0.05 * lowest, abs(smoothed).min() + 0.01 * lowest) if positive else -np.inf
+    drowned = np.ptp(values) > 0 and smoothed.var() < 0.25 * variance
+    return Noise(deviation, bound, bool(drowned), outliers)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,33 +10,36 @@ import pandas as pd
 
 import glasswork as gw
 from glasswork_symbolic.calculus import Array
-from glasswork_symbolic.dynamics import Dynamics, DynamicsReport
+from glasswork_symbolic.dynamics import Dynamics, DynamicsReport, slope_name
 from glasswork_symbolic.fields import Observed
 from glasswork_symbolic.fitting import Fit, rounded
-from glasswork_symbolic.formula import Sum, substituted, variables_in
+from glasswork_symbolic.formula import Sum, outline, substituted, variables_in
 from glasswork_symbolic.grammar import unshifted
 from glasswork_symbolic.model import Formulas, quoted, spelled
 from glasswork_symbolic.patches import Batch
-from glasswork_symbolic.weak import Derivative, Equation, WeakForm
+from glasswork_symbolic.smoothing import Noise
+from glasswork_symbolic.weak import Equation, WeakForm, margin_over_walk
 
 _RIVALS, _SHOWN, _NEWTON_STEPS = 3, 4, 4
-_COARSE, _DROWNED, _CLOSE = 0.01, 0.9, 0.25
+_COARSE, _CLOSE, _CLOSE_IF_OTHER = 0.01, 0.25, 0.03
+_DECISIVE = 7  # Nats, or odds of 1,000 to 1.
 
 
-def _name(derivative: Derivative, names: Sequence[str], axes: Sequence[str]) -> str:
-    """Write a derivative as `du/dt`, `d2u/dx2` or `d(u*u)/dx`."""
-    variables, orders = derivative
-    above = "*".join(names[v] for v in variables)
-    below = "".join(
-        f"d{axis}{k if k > 1 else ''}" for axis, k in zip(axes, orders, strict=True) if k
-    )
-    above = f"({above})" if len(variables) > 1 else above
-    return f"d{sum(orders) if sum(orders) > 1 else ''}{above}/{below}"
-
-
-def _fits(fit: Fit) -> bool:
+def _leaves_only_noise(fit: Fit) -> bool:
     """Allow for chance, and for a noise variance that is estimated a quarter too low."""
-    return fit.misfit < 1.25 + 3 * math.sqrt(2 / fit.problem.evidence)
+    return fit.misfit < 1.25 + 2 * math.sqrt(2 / fit.problem.evidence)
+
+
+def _explains(fit: Fit, noise: Noise) -> bool:
+    """Some formula suits any few wiggles, so one with terms must decisively beat a random walk."""
+    margin = margin_over_walk(fit)
+    return margin > _DECISIVE if fit.terms else margin > 0 and not noise.drowned
+
+
+def _is_close(rival: Fit, best: Fit) -> bool:
+    """Tell whether a rival is worth a caution. One that only adds terms must come closer."""
+    added = {outline((term,)) for term in best.terms} <= {outline((term,)) for term in rival.terms}
+    return best.score - rival.score > math.log(_CLOSE if added else _CLOSE_IF_OTHER)
 
 
 def _solutions(
@@ -60,16 +63,21 @@ def _solutions(
 
 
 def _cautions(
-    observed: Observed, table: pd.DataFrame, error: float, shares: Array
+    observed: Observed, table: pd.DataFrame, error: float, noises: list[Noise]
 ) -> Iterator[str]:
-    """Yield reasons for doubt, given the integrals' error and the noise's share of each spread."""
+    """Yield reasons for doubt, given the integrals' error."""
     if error > _COARSE and table["misfit"][table["chosen"]].min() < 0.5:  # It outweighs the noise.
         yield "The samples lie too far apart to tell similar equations from one another."
-    if drowned := list(itertools.compress(observed.names, shares > _DROWNED)):
-        yield f"Nearly all change in {gw.listing(drowned)} looks like noise, or there is none."
+    for name, noise in zip(observed.names, noises, strict=True):
+        if noise.drowned:
+            yield f"Nearly all change in {name} looks like noise."
+        if noise.outliers:
+            yield f"Left out as gross errors: {noise.outliers} of the values of {name}."
     if observed.notes.get("runs_too_short", 0) > len(observed.runs):
         yield "Most runs were too short to use."
-    if (table["odds"][table["fits"] & ~table["chosen"]] > _CLOSE).any():
+    if (~table["fits"] & table["chosen"] & table["quiet"]).any():
+        yield "The data do not show that this is more than noise or a random drift."
+    if (table["close"] & table["fits"] & ~table["chosen"]).any():
         yield "Another form fits about as well: see the report's table."
 
 
@@ -78,17 +86,19 @@ def dynamics(
     form: WeakForm,
     system: list[tuple[int, list[Fit]]],
     batches: list[Batch],
-    noise: Array,
+    noises: list[Noise],
 ) -> Dynamics:
     """Round the constants, and report. `system` has each equation's lead and fits, best first."""
     names, axes, first = observed.names, observed.axes, len(form.origin)
-    plain = [*names, *axes, *(_name(d, names, axes) for d in form.derivatives)]
+    plain = [*names, *axes, *(slope_name(d, names, axes) for d in form.derivatives)]
     shown = [quoted(name) for name in (*names, *axes)]
-    shown += [_name(d, shown, shown[len(names) : first]) for d in form.derivatives]
+    shown += [slope_name(d, shown, shown[len(names) : first]) for d in form.derivatives]
     rows: dict[str, dict[str, Any]] = {}
     equations, formulas = [], list[Sum]()
-    for lead, fits in system:
-        for fit in fits[: 1 + _RIVALS]:
+    for (lead, fits), noise in zip(system, noises, strict=True):
+        # A fit with the very same error is the same equation, spelled another way.
+        rivals = [fit for fit in fits if not math.isclose(fit.error, fits[0].error, rel_tol=1e-7)]
+        for fit in [fits[0], *rivals[:_RIVALS]]:
             final = rounded(fit)
             terms = unshifted(final.terms, form.origin)
             if fit is fits[0]:
@@ -102,7 +112,9 @@ def dynamics(
                     "chosen": fit is fits[0],
                     "odds": math.exp(fits[0].score - fit.score),
                     "misfit": final.misfit,
-                    "fits": _fits(final),
+                    "close": _is_close(fit, fits[0]),
+                    "fits": _leaves_only_noise(final) and _explains(fit, noise),
+                    "quiet": _leaves_only_noise(final),
                 },
             )
     used = sorted(set(range(len(names))).union(*map(variables_in, formulas)))
@@ -112,16 +124,15 @@ def dynamics(
     columns = tuple(plain[v] for v in used)
     table = pd.DataFrame(rows.values())
     error = max(form.integration_error(batches, equation) for equation in equations)
-    shares = noise / np.sqrt(points[: len(names)].var(1) + noise**2)
     report = DynamicsReport(
-        table=table,
-        cautions=tuple(_cautions(observed, table, error, shares)),
+        table=table.drop(columns=["close", "quiet"]),
+        cautions=tuple(_cautions(observed, table, error, noises)),
         names=names,
         axes=axes,
         patches=tuple(_solutions(observed, form, equations, batches)),
         dims=("equation",),
         diagnostics={
-            "noise": dict(zip(names, noise.tolist(), strict=True)),
+            "noise": {name: noise.deviation for name, noise in zip(names, noises, strict=True)},
             "integration_error": error,
             "points_used": points.shape[1],
             **observed.notes,

@@ -8,7 +8,7 @@ covariance is L diag(noise) Lᵀ. Whitened by it, they make least squares the ma
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import attrs
 import numpy as np
@@ -16,13 +16,14 @@ from scipy.linalg import lapack
 
 from glasswork_symbolic import calculus
 from glasswork_symbolic.calculus import Array
-from glasswork_symbolic.fitting import Problem
-from glasswork_symbolic.formula import Sum, variables_in
+from glasswork_symbolic.fitting import Fit, Problem
+from glasswork_symbolic.formula import Free, Sum, Term, variables_in
 from glasswork_symbolic.patches import Batch
 
 # Errors of integration are alike in all runs and do not average out, so they count many times.
 _INTEGRATION = 10
 _LEAST_SHARE = 2e-7  # Of the lead's sum of squares. Errors below it buy no further term.
+_WALKS = np.r_[0, np.logspace(-1, 9, 21)]  # A random walk's variance over the noise's.
 
 
 class Derivative(NamedTuple):
@@ -136,11 +137,12 @@ class WeakForm:
 
         Only derivatives below the lead, first by their order in time, may be on its right.
         """
-        operators, given, shifts, unseen = [], [], [], 0.0
+        operators, given, shifts, unseen, excused = [], [], [], 0.0, 0.0
         for batch in batches:
             _, integration, slopes = self._linear(batch, equation)
             rooted = [slope * np.sqrt(batch.noise[v])[:, None] for v, slope in slopes.items()]
             whiten = _inverse_roots(np.asarray(sum(root @ root.mT for root in rooted)), integration)
+            excused += np.matvec(np.square(whiten), integration).sum()
             for v, root in zip(slopes, rooted, strict=True):
                 if not batch.seen[v].all():  # Missing values leave no residual of their own.
                     unseen += np.square(whiten @ (root * ~batch.seen[v][:, None])).sum()
@@ -167,6 +169,7 @@ class WeakForm:
             evidence=max(share * len(target), 2),
             prices=self.prices,
             blur=self.blur,
+            excused=excused,
         )
 
     def integration_error(self, batches: Sequence[Batch], equation: Equation) -> float:
@@ -211,6 +214,22 @@ class WeakForm:
         moves = np.array([part @ root.T for part, root in zip(parts, batch.roots, strict=True)])
         states = np.maximum(batch.smooth - moves, self.bounds[:, None, None])
         batch.states = np.where(np.isfinite(states).all((0, 2))[:, None], states, batch.states)
+
+
+def margin_over_walk(fit: Fit) -> float:
+    """Give the nats by which an equation beats a random walk, whose lead is white noise."""
+    problem, start, spectra, squares = fit.problem, 0, [], []
+    for block in cast("_Blocks", problem.measure).double:
+        spectrum, basis = np.linalg.eigh(block.mT @ block)
+        own = problem.target[start : (start := start + spectrum.size)].reshape(spectrum.shape)
+        spectra.append(spectrum.clip(0).ravel())
+        squares.append(np.square(np.vecmat(own, basis)).ravel())
+    spectrum = np.concatenate(spectra)
+    variances = 1 + _WALKS[:, None] * spectrum / spectrum.mean()
+    errors = (np.concatenate(squares) / variances).sum(1)
+    ratios = (errors + 1e-9) / (fit.error + 1e-9)
+    nats = (problem.evidence * np.log(ratios) + np.log(variances).sum(1)) / 2
+    return float(nats.min()) + problem.length((Term(Free(1)),)) - fit.length
 
 
 def _with_diagonal(matrices: Array, added: Array) -> Array:
