@@ -97,6 +97,20 @@ def test_folding_is_dropped_where_it_would_change_the_function(forward):
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 4000), (2, 3, 16, 16, 16), (60, 200)])
+def test_signals_volumes_and_tables_in_many_passes_give_captums_values(shape):
+    axes = len(shape) - 2
+    first = [nn.Linear(200, 96), nn.BatchNorm1d(96)]
+    if axes:
+        first = [getattr(nn, f"Conv{axes}d")(3, 4, 4, 4), getattr(nn, f"BatchNorm{axes}d")(4)]
+    first[1].running_mean.normal_()
+    net, x = nn.Sequential(*first, nn.Tanh(), nn.Flatten()).eval(), torch.randn(shape)
+    net.append(nn.Linear(net(x).shape[1], 2))
+    ours = gw.explain("integrated_gradients", net, x, target=1, steps=50).values
+    theirs = attr.IntegratedGradients(net).attribute(x, target=1, n_steps=50)
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
 def test_grad_cam_equals_captum():
     net, x = models.Residual().eval(), torch.randn(2, 3, 8, 8)
     ours = gw.explain("grad_cam", net, x, target=1, signed=True)

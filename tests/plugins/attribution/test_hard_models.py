@@ -55,6 +55,75 @@ def test_deeplift_is_complete_through_functions(last):
     assert result.diagnostics["completeness_error"].max() < 1e-5
 
 
+OPERATIONS = {
+    "amax": lambda z: z.amax((1, 2), keepdim=True),
+    "max": lambda z: z.max(dim=-1).values,
+    "max of two": lambda z: torch.maximum(z[:, :1], z.new_zeros(4, 1)),
+    "adaptive pool": lambda z: F.adaptive_max_pool1d(z, 2),
+    "pool with indices": lambda z: F.max_pool1d(z, 2, return_indices=True)[0],
+    "clamp": lambda z: z.clamp_(min=0).sqrt(),
+    "powers": lambda z: 1 / (1 + z**2) + z.abs().exp() / 3,
+    "gate": lambda z: z.mean(-1, True).sigmoid() * z,
+    "gate in place": lambda z: z.mul_(z.sigmoid()),
+    "quotient": lambda z: z / (2 + z.tanh()),
+    "attention": lambda z: F.scaled_dot_product_attention(z, z, z) + (z @ z.mT).softmax(-1) @ z,
+    "norms": lambda z: (F.layer_norm(z, z.shape[1:]) + F.group_norm(z, 1))[..., 0],
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_deeplift_is_complete_through_other_operations(name):
+    module = models.Calls(
+        nn.Conv1d(2, 4, 3), lambda net, x: OPERATIONS[name](net(x)).flatten(1).mean(1)
+    )
+    found = gw.explain("deeplift", module, torch.randn(3, 2, 8), baseline=torch.randn(2, 8))
+    change = found.diagnostics["output_change"].abs().max()
+    assert found.diagnostics["completeness_error"].max() < 3e-3 * change
+
+
+def test_deeplift_gives_a_product_its_shapley_values():
+    model, x = gw.wrap(lambda x: x[:, 0] * x[:, 1], kind="values"), torch.tensor([[3.0, 5]])
+    assert values("deeplift", model, x, baseline=1).tolist() == [[6, 8]]
+
+
+def test_deeplift_is_near_integrated_gradients_in_recurrent_and_attention_layers():
+    for net, x in (
+        (models.Recurrent(), 3 * torch.randn(3, 6, 3)),
+        (models.Text(), models.tokens()),
+    ):
+        result, path = gw.explain("deeplift", net, x), values("integrated_gradients", net, x)
+        assert result.diagnostics["completeness_error"].max() < 2e-3
+        assert torch.cosine_similarity(result.values.flatten(), path.flatten(), 0) > 0.95
+
+
+def test_a_neuron_is_a_channel_wherever_channels_lie():
+    signal = nn.Sequential(nn.Conv1d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32, 2))
+    last = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Flatten(), nn.Linear(100, 2))
+    for net, x, axis in ((signal, torch.randn(2, 2, 10), 1), (last, torch.randn(2, 5, 5, 3), -1)):
+        found = values("neuron", net, x, layer="1", unit=2, explainer="deeplift")
+        change = (net[:2](x) - net[:2](0 * x)).select(axis, 2)
+        assert_close(found.flatten(1).sum(1), change.flatten(1).mean(1), **CLOSE)
+
+
+def test_a_small_feature_map_is_grouped_by_position():
+    net = nn.Sequential(nn.Conv2d(3, 16, 2, 2), nn.Flatten(), nn.Linear(256, 2))
+    x = torch.randn(1, 3, 8, 8)
+    terms = net[2].weight[0].view(16, 4, 4) * (net[0](x) - net[0](0 * x))
+    assert_close(values("ablation", net, x, layer="0", target=0).sum(1), terms.sum(1), **CLOSE)
+
+
+def test_grad_cam_passes_over_a_map_that_the_output_does_not_use():
+    def forward(net, x):
+        logits = net[0](x).mean((2, 3))
+        return logits, net[1](x)
+
+    module = models.Calls(nn.ModuleList([nn.Conv2d(3, 2, 3), nn.Conv2d(3, 2, 3)]), forward)
+    hinted = gw.Model(module, hints=gw.Hints(feature_map="inner.1", layout="channels_first"))
+    for model in (module, hinted):
+        found = gw.explain("grad_cam", model, torch.randn(1, 3, 8, 8))
+        assert found.diagnostics["layer"] == "inner.0"
+
+
 def test_each_call_of_a_shared_encoder_is_attributed():
     net, x = models.Siamese(), torch.randn(3, 6)
     parts = [

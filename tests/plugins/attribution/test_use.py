@@ -76,6 +76,14 @@ def test_an_ensemble_of_agreeing_explainers():
     assert_close(result.diagnostics["agreement"], torch.ones(3, 1))
 
 
+@pytest.mark.parametrize("name", ["ensemble", "compare"])
+def test_the_inner_explainers_target_is_kept(name):
+    net, x, first = models.mlp(), torch.randn(6, 6), gw.explainer("saliency", target=1)
+    assert gw.explain(name, net, x, explainers=["deeplift", first]).target.tolist() == [1] * 6
+    with pytest.raises(gw.SettingsError, match="differ in their targets"):
+        gw.explain(name, net, x, explainers=[first, gw.explainer("lime", target=2)])
+
+
 def test_comparison_prefers_the_method_that_is_right():
     net, x = models.mlp(10, activation=nn.Tanh), torch.randn(60, 10)
     net[0].weight.data *= torch.logspace(-2, 0, 10)

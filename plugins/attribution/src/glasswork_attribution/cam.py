@@ -1,5 +1,6 @@
 """Grad-CAM, for feature maps in any layout."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -37,11 +38,21 @@ class GradCAM(Targeted):
         image = max(source.tensors, key=lambda tensor: tensor.ndim)
         if image.ndim < 3 or source.discrete:
             raise gw.DataError(f"grad_cam needs images or signals, but x is {tuple(image.shape)}.")
-        last = kit.axes_of(image, model)[-1] in ("channel", "feature")
-        size = image.shape[1:-1] if last else image.shape[2:]
-        layer, layout = model.remember(
-            ("feature map", self.layer, self.layout, size), lambda: self._choose(source, size)
-        )
+        hints, size = model.hints, _positions(image, model)[1]
+        layer = self.layer or hints.feature_map
+        layout = self.layout or (hints.layout if layer == hints.feature_map else None)
+        if layer and layout:
+            # An adapter goes by layers' names, which in some networks mean something else.
+            with contextlib.suppress(*() if self.layer else [gw.ModelError]):
+                return self._weigh(model, data, image, layer, layout)
+        key = ("feature map", self.layer, self.layout, size)
+        found = model.remember(key, lambda: self._choose(source, size))
+        return self._weigh(model, data, image, *found)
+
+    def _weigh(
+        self, model: gw.Model, data: gw.Data, image: Tensor, layer: str, layout: gw.Layout
+    ) -> kit.Attribution:
+        last, size = _positions(image, model)
         inner = Saliency(layer=layer, target=self.target, targets=self.targets)
         problem = Problem.of(inner, model, data)
         (gradient,) = problem.unflatten(through_captum(problem, "Saliency", abs=False))
@@ -59,27 +70,30 @@ class GradCAM(Targeted):
         )
 
     def _choose(self, source: kit.Inputs, size: Sequence[int]) -> tuple[str, gw.Layout]:
-        model, hints = source.model, source.model.hints
-        layer = self.layer or hints.feature_map
-        layout = self.layout or (hints.layout if layer == hints.feature_map else None)
-        if layer and layout:
-            return layer, layout
+        model, layer, layout = source.model, self.layer, self.layout
         if layer:
             model.split(layer)[0](gw.tree.take(source.x, slice(1)))  # Checks the address.
         found = _candidates(model.trace(source.x)[:-1], size)
         if layer:
             found = {address: entry for address, entry in found.items() if address == layer}
-        elif found and next(reversed(found.values()))[0] == "tokens":
-            heard = _heard(source, [a for a, (kind, _) in found.items() if kind == "tokens"], size)
-            norms = [address for address in heard if issubclass(found[address][1], nn.LayerNorm)]
-            maps = [a for a, (kind, _) in found.items() if kind != "tokens"]
-            found = {address: found[address] for address in norms or heard or maps}
+        elif found:
+            heard = _heard(source, {a: kind for a, (kind, _) in found.items()}, size) or [*found]
+            if found[heard[-1]][0] == "tokens":
+                norms = [a for a in heard if issubclass(found[a][1], nn.LayerNorm)]
+                heard = [a for a in norms if found[a][0] == "tokens"] or heard
+            found = {address: found[address] for address in heard}
         if not found:
             raise gw.LayerError(
                 f"{f'Layer {layer!r} has no' if layer else 'No layer has a'} feature map that fits "
                 f"an input of size {tuple(size)}. Give layer= and layout=."
             )
         return (address := next(reversed(found))), layout or found[address][0]
+
+
+def _positions(image: Tensor, model: gw.Model) -> tuple[bool, torch.Size]:
+    """Tell whether an input has its channels last, and give its size without them."""
+    last = kit.axes_of(image, model)[-1] in ("channel", "feature")
+    return last, image.shape[1:-1] if last else image.shape[2:]
 
 
 def _grid(tokens: int, size: Sequence[int]) -> tuple[int, ...] | None:
@@ -133,16 +147,16 @@ def _candidates(
     return found
 
 
-def _heard(source: kit.Inputs, addresses: list[str], size: Sequence[int]) -> list[str]:
-    """Keep the layers whose patch tokens have a gradient. After the last attention, none may."""
+def _heard(source: kit.Inputs, layouts: dict[str, gw.Layout], size: Sequence[int]) -> list[str]:
+    """Keep the layers whose positions have a gradient. After the last attention, none may."""
     row = [tensor[:1].detach().clone().requires_grad_() for tensor in source.tensors]
-    outputs, kept = source.model.tap(source.swapped(row, slice(1)), addresses, lambda _, z: z)
+    outputs, kept = source.model.tap(source.swapped(row, slice(1)), [*layouts], lambda _, z: z)
     output = next(iter(outputs.values())).flatten()
     require_gradient(output)
     live = {address: z for address, z in kept.items() if z.requires_grad}
     weights = torch.linspace(1, 2, len(output), device=output.device)  # Probabilities sum to 1.
     found = torch.autograd.grad((output * weights).sum(), [*live.values()], materialize_grads=True)
-    return [a for a, g in zip(live, found, strict=True) if _maps(g, "tokens", size).any()]
+    return [a for a, g in zip(live, found, strict=True) if _maps(g, layouts[a], size).any()]
 
 
 def _maps(activation: Tensor, layout: gw.Layout, size: Sequence[int]) -> Any:

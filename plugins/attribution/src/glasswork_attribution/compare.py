@@ -10,7 +10,7 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution.compose import SmoothGrad, explainers, flat_values, run
+from glasswork_attribution.compose import SmoothGrad, explainers, flat_values, own_targets, run
 from glasswork_attribution.game import Game, games, masked
 from glasswork_attribution.problem import Problem
 from glasswork_attribution.removal import Ablation
@@ -95,7 +95,8 @@ class Compare(gw.Explainer):
 
     def explain(self, model: gw.Model, data: gw.Data) -> Comparison:
         """Compare the methods on one batch."""
-        problem = Problem.of(Ablation(target=self.target, baseline=self.baseline), model, data)
+        removal = Ablation(baseline=self.baseline, **own_targets(self, *self.explainers))
+        problem = Problem.of(removal, model, data)
         target, size = problem.target, problem.points.shape[1]
         if target.several:
             raise gw.SettingsError("compare takes one target for each row.")
@@ -111,10 +112,13 @@ class Compare(gw.Explainer):
             return problem.at_points.new_tensor(draws).expand(len(problem.points), -1)
 
         values = torch.stack([*map(scored, self.explainers), chance(0)], 1)
-        played = [
-            self._play(game, values) for game in games(problem, self.groups, lambda _: self.samples)
-        ]
-        scores = {check: torch.cat([part[check] for part in played]) for check in played[0]}
+        played = list(games(problem, self.groups, lambda _: self.samples))
+        order = torch.cat([game.rows for game in played]).argsort()
+        scores = {
+            check: torch.cat([self._play(check, game, values) for game in played])[order]
+            for check in CHECKS[:3]
+            if check in self.checks
+        }
         curves = {check: scores[check] for check in CHECKS[:2] if check in scores}
         scores |= {
             check: torch.trapezoid(curve, dx=1 / self.steps) for check, curve in curves.items()
@@ -138,36 +142,31 @@ class Compare(gw.Explainer):
             target=target.record(),
         )
 
-    def _play(self, game: Game, values: Tensor) -> dict[str, Tensor]:
-        """Give the curves and the infidelity of (N, methods, P) values, for one game's rows."""
-        totals = values.new_zeros(*values[game.rows].shape[:2], game.players + 1)
-        totals = totals.index_add_(2, game.owner, values[game.rows])[..., :-1]
-        found = {
-            check: self._curves(game, totals, check) for check in CHECKS[:2] if check in self.checks
-        }
+    def _play(self, check: str, game: Game, values: Tensor) -> Tensor:
+        """Give the infidelity or a curve of (N, methods, P) values, for one game's rows."""
+        totals = game.gather(values[game.rows])
+        if check != "infidelity":
+            return self._curves(game, totals, check)
         draws = np.random.default_rng(self.seed).random((self.samples, game.players))
-        if "infidelity" in self.checks:
-            removed = torch.tensor(draws < 0.25, device=totals.device)
-            drops = game.full.unsqueeze(-1) - game.play(lambda some: ~removed[some], self.samples)
-            # The error left after the best rescaling, as a share of that of saying nothing.
-            cosine = torch.cosine_similarity(totals @ removed.T.to(totals), drops, -1)
-            found["infidelity"] = 1 - cosine.clamp(min=0).square()
-        return found or {"none": totals[..., :0].sum(-1)}
+        removed = torch.tensor(draws < 0.25, device=totals.device)
+        drops = game.full.unsqueeze(-1) - game.play(lambda some: ~removed[some], self.samples)
+        # The error left after the best rescaling, as a share of that of saying nothing.
+        cosine = torch.cosine_similarity(totals @ removed.T.to(totals), drops, -1)
+        return 1 - cosine.clamp(min=0).square()
 
     def _curves(self, game: Game, totals: Tensor, check: str) -> Tensor:
-        ranks = totals.argsort(dim=-1, descending=True, stable=True).argsort(-1)
-        counts = torch.linspace(0, game.players, self.steps + 1, device=totals.device).round()
-        curves = []
-        for row, own in zip(range(game.rows.start, game.rows.stop), ranks, strict=True):
-            top = (own.unsqueeze(1) < counts.unsqueeze(1)).flatten(0, 1)
-            present = torch.nn.functional.pad(top ^ (check == "deletion"), (0, 1), value=True)
+        """Give (n, methods, steps + 1) scores as the top players are removed or restored."""
+        real, length = game.sizes > 0, self.steps + 1
+        order = totals.where(real, -torch.inf).argsort(dim=-1, descending=True, stable=True)
+        ranks, cases = order.argsort(-1), torch.arange(totals.shape[1] * length, device=real.device)
+        counts = (real.sum(-1) * (cases % length) / self.steps).round().expand(len(totals), -1)
 
-            def keep(some: slice, present: Tensor = present) -> Tensor:
-                return present[some][:, game.owner]
+        def keep(own: Tensor, some: slice) -> Tensor:
+            top = ranks[own][:, cases[some] // length] < counts[own, some].unsqueeze(-1)
+            return game.keep(top ^ (check == "deletion"), own)
 
-            scores = masked(game.problem, slice(row, row + 1), keep, len(top), _probability)
-            curves.append(scores.view(len(own), -1))
-        return torch.stack(curves)
+        scores = masked(game.problem, game.rows, keep, len(cases), shared=False, score=_probability)
+        return scores.view(len(totals), -1, length)
 
     def _sensitivity(
         self, problem: Problem, values: Tensor, scored: Callable[..., Tensor]
@@ -181,7 +180,7 @@ class Compare(gw.Explainer):
                     scored(SmoothGrad(explainer=inner, samples=1, noise=_NOISE, seed=s))
                     for s in seeds
                 ]
-            except gw.SettingsError:
+            except (gw.SettingsError, gw.ModelError):  # Tokens and categories take no noise.
                 continue
             change = (torch.stack(noisy) - values[:, position]).norm(dim=-1).amax(0)
             found[:, position] = change / values[:, position].norm(dim=-1)
@@ -193,7 +192,7 @@ def _probability(problem: Problem, points: Tensor, rows: Tensor, model: gw.Model
     target = problem.target
     if target.spec.kind in ("values", "embedding"):
         return problem.score(points, rows, model)
-    output = model.forward(problem.space.swapped(problem.unflatten(points), rows))
+    output = model.forward(problem.inputs(points, rows))
     return target.spec.probabilities(kit.wide(output)).flatten(1).gather(1, target.index[rows])
 
 

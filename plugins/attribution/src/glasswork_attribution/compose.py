@@ -48,10 +48,18 @@ def flat_values(result: kit.Attribution) -> Tensor:
     return flatten([v if "target" in result.dims else v.unsqueeze(1) for v in leaves], 2)
 
 
-def own_targets(outer: Targeted, inner: gw.Explainer) -> dict[str, Any]:
-    """Give the outer explainer's targets, or if it has none the inner one's."""
-    source = inner if outer.target is None and outer.targets is None else outer
-    return {name: getattr(source, name, None) for name in ("target", "targets")}
+def own_targets(outer: gw.Explainer, *inner: gw.Explainer) -> dict[str, Any]:
+    """Give the outer explainer's targets, or if it has none those that the inner ones name."""
+    ours, *theirs = (
+        {name: getattr(method, name, None) for name in ("target", "targets")}
+        for method in (outer, *inner)
+    )
+    named = [one for one in (ours, *theirs) if any(value is not None for value in one.values())]
+    if not named or named[0] is ours:
+        return ours
+    if len(set(map(repr, named))) > 1:
+        raise gw.SettingsError(f"The explainers differ in their targets. Give {outer.name} one.")
+    return named[0]
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -80,10 +88,11 @@ class SmoothGrad(Targeted):
         solved = isinstance(inner, Attributor)
         space: Any = inner if solved else IntegratedGradients()
         problem = Problem.of(attrs.evolve(space, **own_targets(self, inner)), model, data)
-        if not problem.points.is_floating_point() or (problem.body is None and model.hints.owners):
+        coded = model.hints.owners or (model.columns and model.columns.levels)
+        if not problem.points.is_floating_point() or (problem.body is None and coded):
             raise gw.SettingsError(
-                f"{inner.name} sees tokens or categories, which cannot take noise. Smooth a "
-                "gradient method."
+                f"{inner.name} sees tokens or categories, which cannot take noise. A gradient "
+                "method can be smoothed where it sees their embeddings."
             )
         rows, size = problem.points.shape
         scale, total = self._scale(problem), problem.zeros()
@@ -97,7 +106,7 @@ class SmoothGrad(Targeted):
             ]
             noisy = problem.points + scale * problem.points.new_tensor(np.stack(draws)).unsqueeze(1)
             owner = torch.arange(rows, device=noisy.device).repeat(len(samples))
-            copies = gw.Data(problem.space.swapped(problem.unflatten(noisy.flatten(0, 1)), owner))
+            copies = gw.Data(problem.inputs(noisy.flatten(0, 1), owner))
             settings = self._inner_settings(problem, owner) if solved else {}
             result = run(inner, problem.model, copies, problem.target.take(owner), **settings)
             values = flat_values(result).to(total).unflatten(0, (-1, rows))
@@ -109,18 +118,15 @@ class SmoothGrad(Targeted):
 
     def _inner_settings(self, problem: Problem, owner: Tensor) -> dict[str, Any]:
         """Translate the layer and baseline into the space in which the noise is added."""
+        settings = {"layer": None, "inputs": None if problem.body else problem.method.inputs}
         if not hasattr(problem.method, "baseline"):
-            return {"layer": None, "inputs": None if problem.body else problem.method.inputs}
+            return settings
         baseline, averages = problem.baseline, problem.method.averages
         if averages and len(baseline) > 1 and baseline.stride(0):
             raise gw.SettingsError(f"{self.explainer.name} cannot be smoothed for this input.")
         parts = problem.unflatten(baseline[0] if averages else baseline[owner, 0])
         given = parts[0] if len(parts) == 1 else dict(zip(problem.space.keys, parts, strict=True))
-        return {
-            "layer": None,
-            "inputs": None if problem.body else problem.method.inputs,
-            "baseline": given,
-        }
+        return {**settings, "baseline": given}
 
     def _scale(self, problem: Problem) -> Tensor | float:
         if self.deviation is not None:
@@ -131,8 +137,8 @@ class SmoothGrad(Targeted):
             if problem.source.discrete:
                 distance = tensor.square().mean(-1, keepdim=True).sqrt()
             elif tensor.ndim > 3:
-                within = tuple(range(1, tensor.ndim))
-                distance = tensor.amax(within, keepdim=True) - tensor.amin(within, keepdim=True)
+                known, within = tensor.nan_to_num(), tuple(range(1, tensor.ndim))
+                distance = known.amax(within, keepdim=True) - known.amin(within, keepdim=True)
             scales.append(distance.expand_as(tensor))
         return self.noise * flatten(scales, 1)
 
@@ -149,7 +155,7 @@ class Ensemble(Targeted):
 
     def explain(self, model: gw.Model, data: gw.Data) -> kit.Attribution:
         """Explain one batch. The agreement is the mean cosine between two explainers' scores."""
-        target = gw.Target.resolve(model, data, self.target, self.targets)
+        target = gw.Target.resolve(model, data, **own_targets(self, *self.explainers))
         results = [run(inner, model, data, target) for inner in self.explainers]
         if len({gw.tree.shapes(result.values) for result in results}) > 1:
             raise gw.SettingsError(
@@ -211,10 +217,8 @@ class Neuron(gw.Explainer):
         activation = body.predict(data.x)
         index = self.unit
         if not isinstance(index, tuple | list):
-            convolved = isinstance(
-                model.module.get_submodule(self.layer.partition("#")[0]), torch.nn.Conv1d
-            )
-            index = (index, ...) if activation.ndim > 3 or convolved else (..., index)
+            site = kit.sites(model, data.x, self.layer)[0]
+            index = (..., index, *[slice(None)] * (-1 - site.channels))
         weights = torch.zeros_like(activation)
         try:
             weights[:, *index] = 1

@@ -4,6 +4,7 @@ So an activation may be a function, work in place, or be one module that is used
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -14,65 +15,157 @@ from torch.overrides import TorchFunctionMode
 
 import glasswork as gw
 from glasswork import kit
+from glasswork_attribution.line import gauss
 from glasswork_attribution.problem import Contrastive, Problem, gradients
 
+_QUOTIENTS = {"div", "divide", "true_divide"}
 _ELEMENTWISE = {
     *("relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu", "mish"),
     *("sigmoid", "log_sigmoid", "tanh", "softplus", "hardtanh", "hardswish", "hardsigmoid"),
+    *("softsign", "threshold", "clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum"),
+    *("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "square", "pow", "reciprocal", "rdiv"),
+    *("abs", "erf", "sin", "cos", "special_expit", *_QUOTIENTS),
 }
-_POOLS = {f"max_pool{d}d": getattr(F, f"max_pool{d}d_with_indices") for d in (1, 2, 3)}
-_SOFTMAXES = {"softmax", "log_softmax"}
+_POOLS = {
+    f"{kind}max_pool{d}d{suffix}": getattr(F, f"{kind}max_pool{d}d_with_indices")
+    for kind in ("", "adaptive_")
+    for d in (1, 2, 3)
+    for suffix in ("", "_with_indices")
+}
+_MAXIMA, _SOFTMAXES = {"max", "amax"}, {"softmax", "log_softmax"}
+_PRODUCTS = {"mul", "multiply", "matmul", "mm", "bmm", "baddbmm", "einsum", "bilinear"}
+_NONLINEAR = {
+    *("layer_norm", "group_norm", "instance_norm", "rms_norm", "normalize", "glu", "min", "amin"),
+    *("var", "std", "norm", "linalg_norm", "linalg_vector_norm", "logsumexp", "cosine_similarity"),
+    *("scaled_dot_product_attention", "multi_head_attention_forward"),
+    *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"),
+    *(*_ELEMENTWISE, *_POOLS, *_MAXIMA, *_SOFTMAXES, *_PRODUCTS),
+}
+_NODES = 8
 
 
 class _Rescale(TorchFunctionMode):
-    """Records each nonlinearity's input for the baseline, then gives it the slope from there."""
+    """Records each nonlinearity's inputs for the baseline, then gives it the slope from there."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.references: deque[Tensor] = deque()
+        self.references: deque[list[Tensor]] = deque()
         self.comparing = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, full = kwargs or {}, getattr(func, "__name__", "")
         name = full.strip("_")
-        if not args or not (name in _ELEMENTWISE or name in _POOLS or name in _SOFTMAXES):
+        # Weights are detached, so what needs a gradient is what depends on the input.
+        tensors = gw.tree.leaves((args, kwargs)) if name in _NONLINEAR else []
+        inputs = [tensor for tensor in tensors if tensor.requires_grad]
+        scales = name in _PRODUCTS or (name in _QUOTIENTS and tensors[0].requires_grad)
+        if len(inputs) < (2 if scales else 1):
             return func(*args, **kwargs)
-        x, rest = args[0], args[1:]
         if not self.comparing:
-            self.references.append(x.clone())
+            self.references.append([tensor.detach().clone() for tensor in inputs])
             return func(*args, **kwargs)
-        if not self.references or (reference := self.references.popleft()).shape != x.shape:
+        references = self.references.popleft() if self.references else []
+        if [t.shape for t in references] != [t.shape for t in inputs]:
             raise gw.ModelError(
                 "The model takes another path for the baseline than for the input, so DeepLift "
                 "cannot pair them. Use integrated_gradients."
             )
-        if name in _POOLS:
-            return _pool(lambda t: _POOLS[name](t, *rest, **kwargs), x, reference)
-        if name in _SOFTMAXES:
-            dim = rest[0] if rest else kwargs.get("dim")
-            return _softmax(x, reference, -1 if dim is None else dim, name == "log_softmax")
-        output = _elementwise(lambda t: func(t.clone(), *rest, **kwargs), x, reference)
-        return x.copy_(output) if full.endswith("_") or kwargs.get("inplace") else output
+        in_place = kwargs.get("inplace") or full == f"{name}_"
+
+        def function(*given: Tensor) -> Any:
+            supply = iter(given)
+            swapped = (next(supply) if t.requires_grad else t for t in tensors)
+            own, named = gw.tree.rebuild((args, kwargs), swapped)
+            return func(own[0].clone(), *own[1:], **named) if in_place else func(*own, **named)
+
+        output = _apply(name, function, inputs, references, args[1:], kwargs)
+        return args[0].copy_(output) if in_place else output
 
 
-def _rescaled(x: Tensor, reference: Tensor, output: Tensor, other: Tensor) -> Tensor:
-    """Give `output` the slope (output - other) / (x - reference), or its own for 0 / 0."""
-    run = x.detach() - reference
-    close = run.abs() <= 8 * torch.finfo(x.dtype).eps * reference.abs().clamp(min=1e-4)
-    slope = (output.detach() - other) / run.masked_fill(close, 1)
-    return torch.where(close, output, output.detach() + slope * (x - x.detach()))
+def _apply(
+    name: str,
+    function: Callable[..., Any],
+    inputs: list[Tensor],
+    references: list[Tensor],
+    rest: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Give `function(*inputs)` by the exact rule for its operation, or else by `_averaged`."""
+    x, reference, dim = inputs[0], references[0], rest[0] if rest else kwargs.get("dim")
+    if name in _ELEMENTWISE and len(inputs) == 1:
+        return _elementwise(function, x, reference)
+    if name in _SOFTMAXES:
+        return _softmax(x, reference, -1 if dim is None else dim, name == "log_softmax")
+    if name in _POOLS:
+        start = -int(name.partition("pool")[2][0])
+        pooled = _pool(lambda t: _POOLS[name](t, *rest, **kwargs), x, reference, start)
+    elif name in _MAXIMA and isinstance(dim, int | tuple | list):
+        dims = (dim,) if isinstance(dim, int) else tuple(dim)
+        last = tuple(range(-len(dims), 0))
+        x, reference = (t.movedim(dims, last).flatten(last[0]) for t in (x, reference))
+        pooled = _pool(lambda t: t.max(-1, True), x, reference, -1)
+    else:
+        return _averaged(function, inputs, references, 1 if name in _PRODUCTS else _NODES)
+    first, *indices = gw.tree.leaves(plain := function(inputs[0].detach()))
+    return gw.tree.rebuild(plain, [pooled.reshape_as(first), *indices])
+
+
+def _averaged(
+    function: Callable[..., Any], inputs: list[Tensor], references: list[Tensor], nodes: int
+) -> Any:
+    """Give `function(*inputs)` its mean Jacobian along the line from the references.
+
+    For one number, that is the rescale rule. For a product, one node gives its Shapley values.
+    """
+    ways = [reference - x.detach() for x, reference in zip(inputs, references, strict=True)]
+    outputs = gw.tree.leaves(plain := function(*map(Tensor.detach, inputs)))
+    for alpha, weight in gauss(nodes).T.tolist():
+        between = function(*(x.add(way, alpha=alpha) for x, way in zip(inputs, ways, strict=True)))
+        outputs = [
+            output.add(part - part.detach(), alpha=weight) if part.requires_grad else output
+            for output, part in zip(outputs, gw.tree.leaves(between), strict=True)
+        ]
+    return gw.tree.rebuild(plain, outputs)
+
+
+class _Sloped(torch.autograd.Function):
+    """Gives `output` a slope in `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, output: Tensor, slope: Tensor) -> Tensor:
+        ctx.slope = slope
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * ctx.slope, None, None
+
+
+def _rescaled(x: Tensor, reference: Tensor, output: Tensor, other: Tensor, own: Any) -> Tensor:
+    """Give `output` the slope (output - other) / (x - reference), or its `own` where none is."""
+    run, output = x.detach() - reference, output.detach()
+    slope = (output - other).div_(run)
+    least = reference.abs().clamp_(min=1e-4).mul_(8 * torch.finfo(x.dtype).eps)
+    slope = slope.where(run.abs_() > least, own)
+    if not slope.sum().isfinite():  # Such as the logarithm of a baseline of 0.
+        slope = slope.where(slope.isfinite(), own).nan_to_num_(0, 0, 0)
+    sloped: Tensor = _Sloped.apply(x, output, slope)
+    return sloped
 
 
 def _elementwise(function: Any, x: Tensor, reference: Tensor) -> Tensor:
-    return _rescaled(x, reference, function(x), function(reference))
+    other = function(reference)
+    output = function(leaf := x.detach().expand_as(other).requires_grad_())
+    (own,) = torch.autograd.grad(output, leaf, output.new_ones(()).expand_as(output))
+    return _rescaled(x.expand_as(other), reference, output, other, own)
 
 
-def _pool(function: Any, x: Tensor, reference: Tensor) -> Tensor:
-    """Credit a window's change to the winner on the side that is higher."""
-    (output, ours), (other, theirs) = function(x), function(reference)
-    winner = torch.where(output >= other, ours, theirs).flatten(2)
-    x, reference = (t.flatten(2).gather(2, winner).view_as(output) for t in (x, reference))
-    return _rescaled(x, reference, output, other)
+def _pool(function: Any, x: Tensor, reference: Tensor, start: int) -> Tensor:
+    """Credit a window's change to the winner on the higher side. Windows span axes from `start`."""
+    (output, ours), (other, theirs) = function(x.detach()), function(reference)
+    winner = torch.where(output >= other, ours, theirs).flatten(start)
+    x, reference = (t.flatten(start).gather(-1, winner).view_as(output) for t in (x, reference))
+    return _rescaled(x, reference, output, other, 1)
 
 
 def _softmax(x: Tensor, reference: Tensor, dim: int, log: bool) -> Tensor:
@@ -89,8 +182,8 @@ def _softmax(x: Tensor, reference: Tensor, dim: int, log: bool) -> Tensor:
 class DeepLift(Contrastive):
     """One backward pass in which each activation has its mean slope between baseline and input.
 
-    Shrikumar, Greenside and Kundaje (2017). Products of activations, as in attention, LayerNorm and
-    recurrent cells, keep their ordinary gradient, which shows in the completeness error.
+    Shrikumar, Greenside and Kundaje (2017). Products, normalisation, attention and recurrent
+    layers have their mean Jacobian in the same way.
     """
 
     name = "deeplift"
@@ -100,16 +193,16 @@ class DeepLift(Contrastive):
         if isinstance(problem.model.module, torch.jit.ScriptModule):
             raise gw.ModelError("DeepLift cannot see inside TorchScript. Use integrated_gradients.")
 
-        def run(rows: Tensor) -> Tensor:
-            start, points = problem.baseline[rows, 0], problem.points[rows].requires_grad_()
-            with _Rescale() as rule:
-                with torch.no_grad():
-                    problem.score(start, rows)
-                rule.comparing = True
-                scores = problem.score(points, rows)
-            return gradients(scores, [points])[0] * kit.wide(points.detach() - start).unsqueeze(1)
+        model = problem.faster(2).model
 
-        values = problem.zeros()
-        for rows, found in problem.each(lambda rows: (rows, run(rows)), len(values)):
-            values[rows] = found
+        def run(rows: Tensor) -> Tensor:
+            start, points = problem.baseline[rows, 0], problem.points[rows]
+            distance = kit.wide(points - start).unsqueeze(1)
+            with _Rescale() as rule:
+                problem.score(start.requires_grad_(), rows, model)
+                rule.comparing = True
+                scores = problem.score(points.requires_grad_(), rows, model)
+            return gradients(scores, [points])[0] * distance
+
+        values = torch.cat(list(problem.each(run, len(problem.points), model)))
         return values, problem.incompleteness(values)

@@ -23,7 +23,8 @@ class Design:
         features: (R, F) the regressors, with the players' first.
         weights: (R,) the rows' weights.
         solver: (F, R) maps responses to coefficients.
-        noise: (R,) 1 / (1 - leverage) for the sampled rows, and 0 for those that are always there.
+        noise: (A, A, S / 2), where each pair has A rows. As weights on the products of a pair's
+            residuals, it gives the players' mean sampling variance, by the jackknife.
     """
 
     present: Array
@@ -38,9 +39,10 @@ def _design(half: Array, features: Array, weights: Array, penalty: Array, sample
     gram = weighted @ features + penalty
     solver = np.linalg.inv(gram + 1e-10 * np.trace(gram) / len(gram) * np.eye(len(gram))) @ weighted
     leverage = np.minimum((features * solver.T).sum(1), 0.99)
-    return Design(
-        np.concatenate([half, ~half]), features, weights, solver, sampled / (1 - leverage)
-    )
+    pairs, players = half.shape
+    pull = (solver[:players] * (sampled / (1 - leverage))).reshape(players, -1, pairs)
+    noise = np.einsum("pas,pbs->abs", pull, pull) / players
+    return Design(np.concatenate([half, ~half]), features, weights, solver, noise)
 
 
 def _all_of_size(players: int, size: int) -> Array:

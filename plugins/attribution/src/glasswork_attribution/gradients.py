@@ -18,7 +18,7 @@ def through_captum(problem: Problem, method: str, **options: Any) -> Tensor:
     def run(rows: Tensor) -> Tensor:
         def total(points: Tensor, target: int) -> Tensor:
             # Rows are independent, so one sum serves them all, and Captum need not unbind them.
-            scores = problem.score(points, rows)
+            scores = problem.score(points, rows, model)
             require_gradient(scores)
             return scores[:, target].sum(0, keepdim=True)
 
@@ -27,8 +27,8 @@ def through_captum(problem: Problem, method: str, **options: Any) -> Tensor:
         each = [engine.attribute(points, additional_forward_args=k, **options) for k in targets]
         return kit.wide(torch.stack(each, 1).detach())
 
-    targets = range(problem.target.index.shape[1])
-    return torch.cat(list(problem.each(run, len(problem.points))))
+    targets, model = range(problem.target.index.shape[1]), problem.faster(1).model
+    return torch.cat(list(problem.each(run, len(problem.points), model)))
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -1,5 +1,9 @@
 """Weighted sums of gradients along the straight line from each baseline to its row."""
 
+import functools
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +14,13 @@ from glasswork_attribution.problem import Problem, gradients
 _GAIN = 64
 
 
+@functools.lru_cache(maxsize=16)
+def gauss(steps: int) -> np.ndarray[Any, Any]:
+    """Give the Gauss-Legendre nodes and weights on [0, 1]."""
+    nodes, weights = np.polynomial.legendre.leggauss(steps)
+    return np.stack([(nodes + 1) / 2, weights / 2])
+
+
 class Line:
     """Adds up weighted gradients at points `baseline + alpha * (row - baseline)`.
 
@@ -18,7 +29,7 @@ class Line:
     """
 
     def __init__(self, problem: Problem, passes: int) -> None:
-        self.problem, self.twin = problem, kit.faster(problem.space, passes)
+        self.problem, self.twin = problem, problem.faster(passes)
         start, end = problem.baseline[:, 0], problem.points
         start = start[:1] if start.stride(0) == 0 else start
         with torch.no_grad():
@@ -40,19 +51,29 @@ class Line:
             alpha = alphas.to(leaf).view(-1, *[1] * (leaf.ndim - 1))
             leaves.append(leaf)
             points.append(torch.addcmul(leaf, _pick(direction, rows), alpha))
-        for layer, output in zip(self.twin.first, points[1:], strict=True):
-            vars(layer)["forward"] = lambda _, output=output: output
+
+        def shortcut(own: Any, output: Tensor, x: Tensor) -> Any:
+            # A clamp or a branch on the way there may act on some points only.
+            same = x.requires_grad == output.requires_grad and torch.equal(x.flatten(1), points[0])
+            return output if same else own(x)
+
+        forwards = [layer.forward for layer in self.twin.first]
+        for layer, own, output in zip(self.twin.first, forwards, points[1:], strict=True):
+            vars(layer)["forward"] = functools.partial(shortcut, own, output)
         try:
             return self.problem.score(points[0], rows, self.twin.model), leaves
         finally:
-            for layer in self.twin.first:
-                del vars(layer)["forward"]
+            for layer, own in zip(self.twin.first, forwards, strict=True):
+                vars(layer)["forward"] = own
 
     @torch.no_grad()
     def scores(self, rows: Tensor, alphas: Tensor) -> Tensor:
         """Give the (n, K) scores at these points."""
-        parts = self.problem.each(lambda some: self._score(rows[some], alphas[some])[0], len(rows))
-        return torch.cat(list(parts))
+
+        def run(some: Tensor) -> Tensor:
+            return self._score(rows[some], alphas[some])[0]
+
+        return torch.cat(list(self.problem.each(run, len(rows), self.twin.model)))
 
     def add(self, rows: Tensor, alphas: Tensor, weights: Tensor, slopes: bool) -> Tensor:
         """Add the weighted gradients at these points. With `slopes`, give their (n, K) sums."""
@@ -62,7 +83,7 @@ class Line:
             return some, gradients(scores * (_GAIN * weights[some]).to(scores).unsqueeze(1), leaves)
 
         along = self.sums[0].new_zeros(len(rows), self.sums[0].shape[1])
-        for some, found in self.problem.each(run, len(rows)):
+        for some, found in self.problem.each(run, len(rows), self.twin.model):
             for total, direction, gradient in zip(self.sums, self.directions, found, strict=True):
                 flat = _last(gradient.flatten(0, 1)).unflatten(0, gradient.shape[:2])
                 total.index_add_(0, rows[some], flat)

@@ -1,6 +1,5 @@
 """Gradients averaged along paths from a baseline."""
 
-import functools
 from typing import Any
 
 import attrs
@@ -10,24 +9,17 @@ from torch import Tensor
 
 import glasswork as gw
 from glasswork import kit
-from glasswork_attribution.line import Line
+from glasswork_attribution.line import Line, gauss
 from glasswork_attribution.problem import Contrastive, Problem, gradients
 
 _PANELS, _NODES, _PIECES = 4, 6, 3
-
-
-@functools.lru_cache(maxsize=16)
-def _gauss(steps: int) -> np.ndarray[Any, Any]:
-    """Give the Gauss-Legendre nodes and weights on [0, 1]."""
-    nodes, weights = np.polynomial.legendre.leggauss(steps)
-    return np.stack([(nodes + 1) / 2, weights / 2])
 
 
 def _add_panels(
     line: Line, panels: Tensor, steps: int, sign: int = 1, slopes: bool = True
 ) -> Tensor:
     """Integrate over (n, 3) panels of row, start and width. Gives each one's (n, K) sum."""
-    nodes, weights = panels.new_tensor(_gauss(steps))
+    nodes, weights = panels.new_tensor(gauss(steps))
     rows, starts, widths = panels.unsqueeze(-1).unbind(1)
     rows = rows.long().repeat_interleave(steps)
     along = line.add(
@@ -112,12 +104,12 @@ def _split(line: Line, panels: Tensor, ends: Tensor, pieces: int) -> tuple[Tenso
     parts = panels.unsqueeze(1).repeat(1, pieces, 1)
     parts[..., 2] /= pieces
     parts[..., 1] += parts[..., 2] * torch.arange(pieces, device=panels.device)
+    integrals = _add_panels(line, parts.flatten(0, 1), _NODES)
     inner = parts[:, 1:].flatten(0, 1)
     between = line.scores(inner[:, 0].long(), inner[:, 1]).unflatten(0, (-1, pieces - 1))
     edges = torch.cat([ends[:, :1], between, ends[:, 1:]], 1)
     ends = torch.stack([edges[:, :-1], edges[:, 1:]], 2).flatten(0, 1)
-    parts = parts.flatten(0, 1)
-    return parts, ends, _add_panels(line, parts, _NODES) - (ends[:, 1] - ends[:, 0])
+    return parts.flatten(0, 1), ends, integrals - (ends[:, 1] - ends[:, 0])
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -151,7 +143,7 @@ class GradientShap(Contrastive):
     def attribute(self, problem: Problem) -> tuple[Tensor, dict[str, Any]]:
         """Average over stratified points, using each baseline equally often."""
         baseline, points, count = problem.baseline, problem.points, self.samples
-        model, draw = kit.faster(problem.space, count).model, np.random.default_rng(self.seed)
+        model, draw = problem.faster(count).model, np.random.default_rng(self.seed)
         order = draw.permutation(baseline.shape[1])
         which = torch.tensor(draw.permutation(np.resize(order, count)), device=points.device)
         alphas = points.new_tensor((np.arange(count) + draw.random(count)) / count).unsqueeze(1)
@@ -165,7 +157,7 @@ class GradientShap(Contrastive):
 
         total = problem.zeros()
         squares = torch.zeros_like(total[..., 0])
-        for rows, terms in problem.each(run, len(points) * count):
+        for rows, terms in problem.each(run, len(points) * count, model):
             total.index_add_(0, rows, terms)
             squares.index_add_(0, rows, terms.square().mean(-1))
         values = total / count

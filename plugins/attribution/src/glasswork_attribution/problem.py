@@ -6,6 +6,7 @@ flat vector of P numbers here, and there are K targets.
 
 import abc
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -46,8 +47,8 @@ class Attributor(Targeted):
 
     def explain(self, model: gw.Model, data: gw.Data) -> kit.Attribution:
         """Explain one batch. Texts of very different lengths go separately, with less padding."""
-        per_row = not isinstance(getattr(self, "baseline", None), int | None)
-        groups = [] if per_row else _by_length(model, data.x)
+        padded = (getattr(self, name, None) for name in ("baseline", "groups"))
+        groups = _by_length(model, data.x) if all(isinstance(s, int | None) for s in padded) else []
         if len(groups) < 2:
             return self._explain(model, data)
         output = model.predict(data.x)
@@ -65,6 +66,9 @@ class Attributor(Targeted):
     def _explain(self, model: gw.Model, data: gw.Data) -> kit.Attribution:
         problem = Problem.of(self, model, data)
         values, diagnostics = self.attribute(problem)
+        own = getattr(self, "baseline", None) is not None
+        if own and not (values.sum().isfinite() or problem.baseline.isfinite().all()):
+            raise gw.SettingsError("baseline= has missing or infinite values. Fill them in.")
         return problem.result(values, diagnostics)
 
     @abc.abstractmethod
@@ -108,21 +112,41 @@ class Problem:
         source, layer = kit.Inputs.choose(model, x, method.inputs), method.layer
         if layer is None and method.differentiates and (source.discrete or _table(source)):
             layer = source.embedding()
-        if layer is None:
-            return cls(method, data, source, source, None)
-        body, head = model.split(layer)
-        with torch.no_grad():
-            return cls(method, data, source, kit.Inputs.choose(head, body(x), None), body)
+        space, body = source, None
+        if layer is not None:
+            body, head = model.split(layer)
+            with torch.no_grad():
+                space = kit.Inputs.choose(head, body(x), None)
+        problem = cls(method, data, source, space, body)
+        if not problem._finite:  # A ReLU would give such rows finite gradients.
+            kit.require_finite(problem.at_points, data, "The outputs for rows")
+        return problem
 
     @property
     def model(self) -> gw.Model:
         """The model that takes the points."""
         return self.space.model
 
+    def faster(self, passes: int) -> Any:
+        """Give the model's `kit.faster` twin, for this many passes of each row."""
+        return kit.faster(self.space, passes * len(self.points))
+
+    @functools.cached_property
+    def _finite(self) -> bool:
+        return all(math.isfinite(leaf.sum()) for leaf in gw.tree.leaves(self.space.x))
+
+    @functools.cached_property
+    def _missing(self) -> Tensor | None:
+        """Mark, for gradients, the cells that the model imputes. They stay missing throughout."""
+        if self._finite or not self.method.differentiates:
+            return None
+        return flatten(self.space.tensors, 1).isnan()
+
     @functools.cached_property
     def points(self) -> Tensor:
         """The rows, (N, P)."""
-        return flatten(self.space.tensors, 1)
+        points = flatten(self.space.tensors, 1)
+        return points if self._missing is None else points.masked_fill(self._missing, 0)
 
     @functools.cached_property
     def baseline(self) -> Tensor:
@@ -139,7 +163,8 @@ class Problem:
             owner = torch.arange(rows, device=self.points.device).repeat_interleave(count)
             x = self.source.swapped([part.flatten(0, 1) for part in parts], owner)
             parts = [self.body.predict(x).unflatten(0, (rows, count))]
-        return flatten(parts, 2).expand(len(self.points), -1, -1)
+        flat = flatten(parts, 2).expand(len(self.points), -1, -1)
+        return flat if self._missing is None else flat.masked_fill(self._missing.unsqueeze(1), 0)
 
     @functools.cached_property
     def output(self) -> Tensor:
@@ -175,10 +200,11 @@ class Problem:
             return kit.wide(torch.stack(each)).mean(0)
 
         def run(flat: Tensor) -> Tensor:
-            return self.score(baseline[flat // count, flat % count], flat // count)
+            return self.score(baseline[flat // count, flat % count], flat // count, self.model)
 
         with torch.no_grad():
-            return torch.cat(list(self.each(run, rows * count))).view(rows, count, -1).mean(1)
+            scores = torch.cat(list(self.each(run, rows * count, self.model)))
+        return scores.view(rows, count, -1).mean(1)
 
     def unflatten(self, points: Tensor) -> list[Tensor]:
         """Give (..., P) the shapes of the explained tensors."""
@@ -186,25 +212,45 @@ class Problem:
         parts = points.split([shape.numel() for shape in shapes], -1) if shapes[1:] else [points]
         return [p.reshape(*p.shape[:-1], *s) for p, s in zip(parts, shapes, strict=True)]
 
-    def score(self, points: Tensor, rows: Tensor, model: gw.Model | None = None) -> Tensor:
-        """Score (n, P) points that stand in for `rows` of the batch, in one pass. Gives (n, K)."""
-        output = (model or self.model).forward(self.space.swapped(self.unflatten(points), rows))
-        return kit.wide(self.target.score(output, rows))
+    def inputs(self, points: Tensor, rows: Tensor) -> Any:
+        """Give the model's input for (n, P) points that stand in for `rows` of the batch."""
+        if self._missing is not None:
+            points = points.masked_fill(self._missing[rows], torch.nan)
+        return self.space.swapped(self.unflatten(points), rows)
 
-    def each(self, function: Callable[[Tensor], T], count: int) -> Iterator[T]:
+    def score(self, points: Tensor, rows: Tensor, model: gw.Model) -> Tensor:
+        """Score such points in one pass of the model or its twin. Gives (n, K)."""
+        return kit.wide(self.target.score(model.forward(self.inputs(points, rows)), rows))
+
+    def each(self, function: Callable[[Tensor], T], count: int, model: gw.Model) -> Iterator[T]:
         """Yield `function` of the numbers below `count`, as many at a time as suit one pass."""
 
         def run(some: slice) -> T:
             return function(torch.arange(some.start, some.stop, device=self.points.device))
 
-        return self.model.in_batches(run, count, self.space.x)
+        return model.in_batches(run, count, self.space.x)
+
+    def axes(self, tensor: Tensor) -> tuple[str, ...]:
+        """Name the axes of one row of an explained tensor."""
+        if self.method.layer is None:
+            return kit.axes_of(tensor, self.model)
+        if not 3 <= tensor.ndim <= 5:
+            return (*(f"axis_{i}" for i in range(tensor.ndim - 2)), "unit")[: tensor.ndim - 1]
+        module = self.source.model.module
+        *_, last = module.get_submodule(self.method.layer.partition("#")[0]).modules()
+        layers = list(module.modules())  # Near enough the order in which they run.
+        cut = layers.index(last) + 1
+        grid = ("depth", "height", "width")[5 - tensor.ndim :] if tensor.ndim > 3 else ("time",)
+        channel = "channel" if tensor.ndim > 3 else "feature"
+        first = kit.channel_axis(tensor, layers[cut:] + layers[:cut]) == 1
+        return (channel, *grid) if first else (*grid, channel)
 
     def zeros(self) -> Tensor:
         """Make (N, K, P) scores to add to."""
         rows, size = self.points.shape
-        return kit.wide(self.points.new_zeros(())).new_zeros(
-            (rows, self.target.index.shape[1], size)
-        )
+        dtype = self.model.dtype if self.space.discrete else self.points.dtype
+        like = kit.wide(self.points.new_zeros((), dtype=dtype))
+        return like.new_zeros(rows, self.target.index.shape[1], size)
 
     def incompleteness(self, values: Tensor) -> dict[str, Tensor]:
         """Report how far the scores' sum is from the change of the output, and that change."""
@@ -224,7 +270,7 @@ class Problem:
                 total = values.new_zeros(*values.shape[:2], first.shape[1])
                 parts = [total.index_add_(2, owners, values)]
             else:
-                packed, axes = self.space.pack, _layer_axes(parts[0][:, 0], first)
+                packed, axes = self.space.pack, self.axes(parts[0][:, 0])
 
         def shown(tensor: Tensor) -> Tensor:
             return tensor if target.several else tensor[:, 0]
@@ -242,16 +288,6 @@ class Problem:
 
 def _table(source: kit.Inputs) -> bool:
     return source.model.hints.owners is not None and isinstance(source.x, Tensor)
-
-
-def _layer_axes(activation: Tensor, x: Tensor) -> tuple[str, ...]:
-    if activation.ndim == x.ndim == 4:
-        last = activation.shape[1] * x.shape[3] == activation.shape[2] * x.shape[2]
-        first = activation.shape[2] * x.shape[3] == activation.shape[3] * x.shape[2]
-        return (
-            ("height", "width", "channel") if last and not first else ("channel", "height", "width")
-        )
-    return (*(f"axis_{axis}" for axis in range(activation.ndim - 2)), "unit")[: activation.ndim - 1]
 
 
 def flatten(tensors: list[Tensor], start: int) -> Tensor:

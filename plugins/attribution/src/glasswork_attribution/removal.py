@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
-from glasswork import kit
 from glasswork_attribution.game import Coalitional, Game, masked
 from glasswork_attribution.problem import Contrastive, Problem
 
@@ -52,37 +51,44 @@ class Occlusion(Contrastive):
 
     def attribute(self, problem: Problem) -> tuple[Tensor, dict[str, Any]]:
         """Slide the window over each input."""
-        values, size, start = problem.zeros(), problem.points.shape[1], 0
+        parts, start = [], 0
         for tensor in problem.space.tensors:
-            covers = self._covers(tensor, problem.model)
-            counts, span = [len(cover) for cover in covers], tensor.shape[1:].numel()
-            if math.prod(counts) > _MOST_WINDOWS:
-                raise gw.SettingsError(
-                    f"That is {math.prod(counts):,} windows a row; the limit is {_MOST_WINDOWS:,}. "
-                    "Choose a larger stride."
-                )
-            places = torch.tensor([*itertools.product(*map(range, counts))], device=tensor.device)
-            margins = (start, size - start - span)
-
-            def keep(some: slice, at: Any = (covers, places, margins)) -> Tensor:
-                hidden = torch.ones(len(at[1][some]), 1, dtype=torch.bool, device=values.device)
-                for cover, place in zip(at[0], at[1][some].T, strict=True):
-                    hidden = (hidden.unsqueeze(2) & cover[place].unsqueeze(1)).flatten(1)
-                return ~torch.nn.functional.pad(hidden, at[2])
-
-            scores = masked(problem, slice(0, len(values)), keep, len(places))
-            drops = (problem.at_points.unsqueeze(-1) - scores).unflatten(-1, counts or [1])
-            for cover in covers:  # The mean over windows is a mean along each axis in turn.
-                share = cover.to(drops.dtype)
-                drops = drops.movedim(2, -1) @ (share / share.sum(0))
-            values[..., start : (start := start + span)] = drops.flatten(2)
+            parts.append(self._slide(problem, tensor, start))
+            start += tensor.shape[1:].numel()
+        values = torch.cat(parts, -1)
         if problem.source.discrete and problem.body is None:
             values *= (problem.points != problem.baseline[:, 0]).unsqueeze(1)
         return values, {}
 
-    def _covers(self, tensor: Tensor, model: gw.Model) -> list[Tensor]:
+    def _slide(self, problem: Problem, tensor: Tensor, start: int) -> Tensor:
+        """Give (N, K, size) scores for the input whose numbers lie from `start` in a row."""
+        covers, device = self._covers(tensor, problem.axes(tensor)), tensor.device
+        counts = [len(cover) for cover in covers]
+        if math.prod(counts) > _MOST_WINDOWS:
+            raise gw.SettingsError(
+                f"That is {math.prod(counts):,} windows a row; the limit is {_MOST_WINDOWS:,}. "
+                "Choose a larger stride."
+            )
+        places = torch.tensor([*itertools.product(*map(range, counts))], device=device)
+        margins = (start, problem.points.shape[1] - start - tensor.shape[1:].numel())
+
+        def keep(_: Tensor, some: slice) -> Tensor:
+            hidden = torch.ones(len(places[some]), 1, dtype=torch.bool, device=device)
+            for cover, place in zip(covers, places[some].T, strict=True):
+                hidden = (hidden.unsqueeze(2) & cover[place].unsqueeze(1)).flatten(1)
+            return ~torch.nn.functional.pad(hidden, margins).unsqueeze(0)
+
+        rows = torch.arange(len(tensor), device=device)
+        scores = masked(problem, rows, keep, len(places), shared=True)
+        drops: Tensor = (problem.at_points.unsqueeze(-1) - scores).unflatten(-1, counts or [1])
+        for cover in covers:  # The mean over windows is a mean along each axis in turn.
+            share = cover.to(drops.dtype)
+            drops = drops.movedim(2, -1) @ (share / share.sum(0))
+        return drops.flatten(2)
+
+    def _covers(self, tensor: Tensor, axes: tuple[str, ...]) -> list[Tensor]:
         """Give, for each axis, a (positions, size) mask of what the window covers."""
-        shape, axes = tensor.shape[1:], kit.axes_of(tensor, model)
+        shape = tensor.shape[1:]
         usual = {"time": 10, "height": 7, "width": 7, "depth": 7, "channel": 1}
         window = [math.ceil(n / usual.get(axis, n)) for axis, n in zip(axes, shape, strict=True)]
         window = _sizes(self.window, window, axes, "window")

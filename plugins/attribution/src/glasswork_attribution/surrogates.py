@@ -14,15 +14,13 @@ from glasswork_attribution import designs
 from glasswork_attribution.designs import Design
 from glasswork_attribution.game import Coalitional, Game
 
-_SMALL = 100_000
+_SMALL = 50_000
 _MOST_PLAYERS, _MOST_CELLS = 2048, 50_000_000
 
 
-def _design(make: Callable[..., Design], *arguments: float) -> Design:
+@functools.lru_cache(maxsize=64)
+def _kept(make: Callable[..., Design], *arguments: float) -> Design:
     return make(*arguments)
-
-
-_small_design = functools.lru_cache(maxsize=16)(_design)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -61,17 +59,22 @@ class _Regression(_Sampled):
         return samples
 
     def _play(self, game: Game, make: Any, *options: float) -> tuple[Design, Tensor]:
-        key = (make, game.players, self.coalitions(game.players), self.seed, *options)
-        build = _small_design if key[1] * key[2] <= _SMALL else _design
-        design = game.problem.model.remember(key, lambda: build(make, *key[1:]))
+        samples = self.coalitions(game.players)
+        build = functools.partial(_kept, make) if game.players * samples <= _SMALL else make
+        key = (game.players, samples, self.seed, *options)
+        design = game.problem.model.remember((make, *key), lambda: build(*key))
         present = torch.from_numpy(design.present).to(game.owner.device)
         return design, game.play(present.__getitem__, len(present))
 
 
-def _fit(design: Design, responses: Tensor) -> tuple[Tensor, Tensor]:
-    """Solve for (n, K, R) responses at once. Gives the coefficients and the residuals."""
-    coefficients = responses @ responses.new_tensor(design.solver.T)
-    return coefficients, responses - coefficients @ responses.new_tensor(design.features.T)
+def _fit(design: Design, responses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Solve for (n, K, R) responses at once. Gives coefficients, residuals and sampling errors."""
+    coefficients = responses @ responses.new_tensor(design.solver).T
+    residuals = responses - coefficients @ responses.new_tensor(design.features).T
+    pairs = residuals.unflatten(-1, design.noise.shape[1:])
+    products = (pairs.unsqueeze(2) * pairs.unsqueeze(3)).flatten(2)
+    variance = products @ responses.new_tensor(design.noise).flatten()
+    return coefficients, residuals, variance.clamp(min=0).sqrt()
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -91,10 +94,9 @@ class KernelShap(_Regression):
         design, scores = self._play(game, designs.shapley)
         ours, theirs = scores.chunk(2, -1)
         shares = change.new_tensor(design.present[: ours.shape[-1]].mean(1) - 0.5)
-        values, residuals = _fit(design, (ours - theirs) / 2 - shares * change)
-        influence = np.square(design.solver).mean(0) * np.square(design.noise)
-        error = (residuals.square() @ change.new_tensor(influence)).sqrt()
-        return values + change / game.players, error
+        values, _, error = _fit(design, (ours - theirs) / 2 - shares * change)
+        values = values.where(real := game.sizes > 0, 0)
+        return values + (change - values.sum(-1, True)) / real.sum(-1, True), error
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -114,17 +116,9 @@ class Lime(_Regression):
         design, scores = self._play(game, designs.lime, self.width, self.ridge)
         weights = scores.new_tensor(design.weights)
         scores = scores - (scores @ weights).unsqueeze(-1)
-        values, residuals = _fit(design, scores)
-        one, other = np.split(design.solver[:-1] * design.noise, 2, 1)
-        first, second = residuals.chunk(2, -1)
-        terms = (
-            (first, first, one * one),
-            (first, second, 2 * one * other),
-            (second, second, other**2),
-        )
-        variance = torch.stack([(a * b) @ scores.new_tensor(w.mean(0)) for a, b, w in terms]).sum(0)
+        values, residuals, error = _fit(design, scores)
         unexplained = (residuals.square() @ weights / (scores.square() @ weights)).nan_to_num()
-        return values[..., :-1], variance.clamp(min=0).sqrt(), 1 - unexplained
+        return values[..., :-1], error, 1 - unexplained
 
 
 @attrs.frozen(kw_only=True, eq=False)
