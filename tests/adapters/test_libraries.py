@@ -8,7 +8,10 @@ import timm
 import torch
 import transformers
 from sklearn.compose import make_column_transformer
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.decomposition import PCA
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, PowerTransformer, SplineTransformer, StandardScaler
 from torch import nn
 from torch.testing import assert_close
 from torchvision import models as zoo
@@ -114,6 +117,29 @@ def test_next_token_with_left_padding():
     )
 
 
+def test_a_decoder_classifier_reads_the_last_real_token_whatever_pads_it():
+    config = transformers.LlamaConfig(**TINY, pad_token_id=19)
+    module, x = transformers.LlamaForSequenceClassification(config).eval(), models.tokens((5, 3))
+    x["input_ids"].clamp_(max=18)
+    assert_close(gw.wrap(module).predict(x)[1:], module(x["input_ids"][1:, :3]).logits)
+
+
+def test_an_embedding_that_only_lends_its_weights():
+    config = transformers.T5Config(
+        vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2
+    )
+    module, x = transformers.T5EncoderModel(config), models.tokens()
+    embedded, whole = (gw.explain(n, module, x).diagnostics for n in ("deeplift", "kernel_shap"))
+    assert_close(embedded["output_change"], whole["output_change"])
+
+
+def test_a_segmentation_has_its_class_names():
+    sizes = {"hidden_sizes": [8, 8, 10, 8], "depths": [1] * 4, "decoder_hidden_size": 8}
+    config = transformers.SegformerConfig(**sizes, id2label={0: "skin", 1: "mole"})
+    module, x = transformers.SegformerForSemanticSegmentation(config), torch.randn(1, 3, 32, 32)
+    assert gw.explain("saliency", module, x, target=("mole", 2, 3)).labels == [["mole at 2, 3"]]
+
+
 class Trained(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -173,3 +199,40 @@ def test_an_encoder_of_categories_gives_one_score_for_each_column():
     )
     with pytest.raises(gw.ModelError, match="ward are categories"):
         gw.explain("saliency", model, TRAIN)
+
+
+def test_numbers_that_are_encoded_as_categories():
+    frame = TRAIN[["age", "dose"]]
+    encoder = make_column_transformer(
+        (StandardScaler(), ["age"]), (OneHotEncoder(handle_unknown="ignore"), ["dose"])
+    )
+    net = nn.Linear(4, 2)
+    model = gw.wrap(net, preprocess=encoder.fit(frame), reference=TRAIN[["ward", "dose", "age"]])
+    assert_close(model.predict(frame), net(torch.tensor(encoder.transform(frame)).float()))
+    assert model.hints.baseline.tolist() == pytest.approx([60, 0.002])
+    with pytest.raises(gw.ModelError, match="OneHotEncoder takes are categories"):
+        gw.explain("integrated_gradients", model, frame)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        PowerTransformer(),
+        PCA(3),
+        make_column_transformer((SplineTransformer(), [4, 1]), (StandardScaler(), [0, 4, 3])),
+    ],
+)
+def test_gradients_through_a_pipeline_with_a_missing_cell(step):
+    x = np.random.default_rng(0).normal(size=(20, 5))
+    x[1, 3] = np.nan
+    pipeline = make_pipeline(SimpleImputer(add_indicator=True), step).fit(x)
+    net = nn.Linear(pipeline.transform(x).shape[1], 2).double()
+    found = gw.explain("saliency", gw.wrap(net, preprocess=pipeline), x, target=0, absolute=False)
+    rises = [pipeline.transform(x + h) - pipeline.transform(x - h) for h in 1e-6 * np.eye(5)]
+    expected = np.stack(rises, 1) @ net.weight[0].detach().numpy() / 2e-6
+    np.testing.assert_allclose(found.values, expected, atol=1e-5)
+
+
+def test_a_transformer_must_be_fitted():
+    with pytest.raises(gw.SettingsError, match="Fit the StandardScaler"):
+        gw.wrap(nn.Linear(2, 2), preprocess=StandardScaler())

@@ -41,9 +41,14 @@ class Call:
         """Run the model."""
         keywords = _keywords(module, x)
         mask = keywords.get("attention_mask")
-        reads_last_token = hasattr(module, "score") and module.config.pad_token_id is None
-        if reads_last_token and mask is not None and not mask.all():
-            raise gw.ModelError("This model cannot find padding until config.pad_token_id is set.")
+        if hasattr(module, "score") and mask is not None and not mask.all():
+            # It reads the last token that is not this one, whatever the mask says.
+            if (pad := module.config.pad_token_id) is None:
+                raise gw.ModelError(
+                    "This model cannot find padding until config.pad_token_id is set."
+                )
+            if "input_ids" in keywords:
+                keywords["input_ids"] = keywords["input_ids"].masked_fill(mask == 0, pad)
         returned = module(**keywords)
         if not self.pool:
             return returned
@@ -88,6 +93,8 @@ def adapt(module: Any) -> gw.Model:
         kind = "values" if regression and not multilabel else "logits"
         names = config.id2label if kind == "values" or config.num_labels > 1 else None
         outputs = {"logits": gw.Output("logits", kind, multilabel, names)}
+    elif "SemanticSegmentation" in name:
+        outputs = {"output": gw.Output(kind="logits", classes=config.id2label)}
     elif "QuestionAnswering" in name:
         outputs = {key: gw.Output(key, "logits") for key in ("start_logits", "end_logits")}
     elif re.search("CausalLM|LMHeadModel", name) and "MaskedLM" not in name:
@@ -113,12 +120,16 @@ def _hints(module: Any) -> gw.Hints:
         words = module.get_input_embeddings()
     except NotImplementedError:
         words = None
+    names = [name for name, layer in module.named_modules() if layer is words]
+    if names and names[0].endswith("shared"):  # It only lends its weights to the two stacks.
+        tied = (name for name, _ in module.named_modules() if name.endswith("encoder.embed_tokens"))
+        names = [*tied, *names]
     ids = [
         getattr(module.config, f"{name}_token_id", None) for name in ("pad", "bos", "eos", "sep")
     ]
     known = tuple(token for token in ids if isinstance(token, int))
     return gw.Hints(
-        embedding=next((name for name, layer in module.named_modules() if layer is words), None),
+        embedding=next(iter(names), None),
         baseline=known[0] if known else None,
         special_tokens=known,
     )
