@@ -8,8 +8,10 @@ from tests.benchmarks.attribution import networks, overhead, tables
 PARTS = {
     "images": networks.images,
     "layers": networks.layers,
+    "small": networks.small,
     "text": networks.text,
     "tables": tables.surrogates,
+    "sparse": tables.sparse,
     "others": tables.others,
     "overhead": overhead.calls,
     "memory": overhead.memory,

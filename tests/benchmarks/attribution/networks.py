@@ -1,7 +1,10 @@
-"""Integrated gradients on pretrained networks."""
+"""Integrated gradients on pretrained networks, and four methods on small convolutional ones."""
+
+import functools
 
 import torch
 from captum import attr
+from torch import nn
 
 import glasswork as gw
 from tests import pretrained
@@ -52,6 +55,51 @@ def images():
 
 def layers():
     against_captum(at_layer=True)
+
+
+def small_network(channels, axes, kernel):
+    convolve, norm, pool = (
+        getattr(nn, f"{kind}{axes}d") for kind in ("Conv", "BatchNorm", "AdaptiveAvgPool")
+    )
+    widths, layers = (channels, 24, 48, 96), []
+    for before, after, stride in zip(widths, widths[1:], (1, 2, 2), strict=False):
+        layers += [convolve(before, after, kernel, stride, kernel // 2), norm(after), nn.ReLU()]
+    return nn.Sequential(*layers, pool(1), nn.Flatten(), nn.Linear(96, 2)).eval().to(DEVICE)
+
+
+def small():
+    """Untrained networks of three convolutions. Captum gets all rows in a pass, or a quarter."""
+    shapes = {"ECGs": (24, 12, 1000), "Images": (24, 3, 48, 48), "Volumes": (4, 1, 24, 24, 24)}
+    rows = []
+    for name, shape in shapes.items():
+        net = small_network(shape[1], len(shape) - 2, 7 if len(shape) == 3 else 3)
+        x, groups = torch.randn(shape, device=DEVICE), torch.arange(shape[-1], device=DEVICE) % 24
+        mask, net = groups.expand(1, *shape[1:]), net.requires_grad_(False)
+        peers = {
+            "saliency": (attr.Saliency, lambda _: {}, {}),
+            "deeplift": (attr.DeepLift, lambda _: {}, {}),
+            "integrated_gradients": (
+                attr.IntegratedGradients,
+                lambda some: {"n_steps": 24, "internal_batch_size": len(some)},
+                {"steps": 24},
+            ),
+            "ablation": (
+                attr.FeatureAblation,
+                lambda _, m=mask: {"feature_mask": m},
+                {"groups": groups},
+            ),
+        }
+        gains = []
+        for method, (peer, theirs, ours) in peers.items():
+            own = timed(functools.partial(gw.explain, method, net, x, target=1, **ours))[0]
+
+            def captum(parts, peer=peer, theirs=theirs, net=net, x=x):
+                return [peer(net).attribute(z, target=1, **theirs(z)) for z in x.chunk(parts)]
+
+            best = min(timed(functools.partial(captum, parts), 1)[0] for parts in (1, 4))
+            gains.append(f"{best / own:.1f}x")
+        rows.append((f"{name}, {' x '.join(map(str, shape))}", *gains))
+    table(("Gain on Captum", *(f"`{method}`" for method in peers)), rows)
 
 
 SENTENCES = [

@@ -35,16 +35,53 @@ def by_row(peer, x, **options):
     return torch.cat([peer.attribute(row[None], target=1, **options) for row in x])
 
 
+def by_shap(net, x, samples):
+    import shap
+
+    @torch.no_grad()
+    def logit(rows):
+        return net(torch.as_tensor(rows, dtype=torch.float32))[:, 1].numpy()
+
+    sampler = shap.KernelExplainer(logit, np.zeros((1, x.shape[1])))
+    return sampler.shap_values(x.numpy(), nsamples=samples, l1_reg=False, silent=True)
+
+
 def error(found, reference):
     return float((torch.as_tensor(found) - reference).norm() / reference.norm())
 
 
+def captum_peers(net, x):
+    """Give Captum's call on the rows `x` for each method, and our settings for as many evaluations."""
+
+    def kernel(_, __, present, **___):
+        return torch.exp(-((1 - present.float().mean().sqrt()) ** 2) / (2 * 0.25**2))
+
+    def whole(peer, **options):
+        return functools.partial(peer.attribute, x, target=1, **options)
+
+    def each(peer):
+        return functools.partial(by_row, peer, x, n_samples=SAMPLES, perturbations_per_eval=SAMPLES)
+
+    many, zero = {"perturbations_per_eval": x.shape[1]}, torch.zeros_like(x[:1])
+    tunnel = attr.NoiseTunnel(attr.Saliency(net))
+    return {
+        "saliency": (whole(attr.Saliency(net)), {}),
+        "integrated_gradients": (whole(attr.IntegratedGradients(net)), {"steps": 50}),
+        "deeplift": (whole(attr.DeepLift(net)), {}),
+        "gradient_shap": (whole(attr.GradientShap(net), baselines=zero, n_samples=64), {}),
+        "smoothgrad": (whole(tunnel, nt_samples=32, stdevs=0.1), {"deviation": 0.1}),
+        "ablation": (whole(attr.FeatureAblation(net), **many), {}),
+        "occlusion": (whole(attr.Occlusion(net), sliding_window_shapes=(1,), **many), {}),
+        "shapley_sampling": (whole(attr.ShapleyValueSampling(net), n_samples=24, **many), {}),
+        "kernel_shap": (each(attr.KernelShap(net)), {"samples": SAMPLES}),
+        "lime": (each(attr.Lime(net, SkLearnLinearRegression(), kernel)), {"samples": SAMPLES}),
+    }
+
+
 def surrogates():
     """Errors are relative, against Captum's Shapley sampling with 4,000 orders, or LIME's limit."""
-    import shap
-
     net, x = trained()
-    x, once = x[:ROWS], {"n_samples": SAMPLES, "perturbations_per_eval": SAMPLES}
+    x = x[:ROWS]
     torch.manual_seed(0)
     np.random.seed(0)  # noqa: NPY002
     shapley = attr.ShapleyValueSampling(net).attribute(
@@ -52,26 +89,17 @@ def surrogates():
     )
     limit = gw.explain("lime", net, x, target=1, samples=200_000, seed=1).values
 
-    @torch.no_grad()
-    def logit(rows):
-        return net(torch.as_tensor(rows, dtype=torch.float32))[:, 1].numpy()
-
-    def kernel(_, __, present, **___):
-        return torch.exp(-((1 - present.float().mean().sqrt()) ** 2) / (2 * 0.25**2))
-
     def ours(name):
         return gw.explain(name, net, x, target=1, samples=SAMPLES).values
 
-    sampler = shap.KernelExplainer(logit, np.zeros((1, 30)))
-    plain = {"nsamples": SAMPLES, "l1_reg": False, "silent": True}
-    same = attr.Lime(net, SkLearnLinearRegression(), kernel)
+    captum = captum_peers(net, x)
     groups = {
         "Kernel SHAP": (shapley, lambda: ours("kernel_shap"), {
-            "Captum": lambda: by_row(attr.KernelShap(net), x, **once),
-            "shap": lambda: sampler.shap_values(x.numpy(), **plain),
+            "Captum": captum["kernel_shap"][0],
+            "shap": lambda: by_shap(net, x, SAMPLES),
         }),
         "LIME": (limit, lambda: ours("lime"), {
-            "Captum, same kernel and regression": lambda: by_row(same, x, **once),
+            "Captum, same kernel and regression": captum["lime"][0],
         }),
     }  # fmt: skip
     rows = []
@@ -84,28 +112,29 @@ def surrogates():
     table(("50 rows, 512 samples", "By", "Seconds", "Gain", "Error"), rows)
 
 
+def sparse():
+    """Rows with about 12 of 400 codes, on an untrained network. Errors are against shap's limit."""
+    with kit.seeded(7):
+        net = nn.Sequential(nn.Linear(400, 128), nn.ReLU(), nn.Linear(128, 2))
+        x = (torch.rand(20, 400) < 0.03).float()
+    limit, rows = torch.tensor(by_shap(net, x, 2**15)), []
+    for samples in (512, 2048):
+        run = functools.partial(gw.explain, "kernel_shap", net, x, target=1, samples=samples)
+        own, ours = timed(run, 5)
+        other, theirs = timed(functools.partial(by_shap, net, x, samples))
+        errors = error(ours.values, limit), error(theirs, limit)
+        rows.append((samples, own, other, f"{other / own:.1f}x", *errors))
+    table(("Samples", "Glasswork, s", "shap, s", "Gain", "Our error", "shap's"), rows)
+
+
 def others():
     """The other methods, with as many model evaluations on each side."""
     net, everything = trained()
-    many, zero = {"perturbations_per_eval": 30}, torch.zeros(1, 30)
-    tunnel = attr.NoiseTunnel(attr.Saliency(net))
-    peers = {
-        "saliency": (attr.Saliency(net), {}, {}),
-        "integrated_gradients": (attr.IntegratedGradients(net), {}, {"steps": 50}),
-        "deeplift": (attr.DeepLift(net), {}, {}),
-        "gradient_shap": (attr.GradientShap(net), {"baselines": zero, "n_samples": 64}, {}),
-        "smoothgrad": (tunnel, {"nt_samples": 32, "stdevs": 0.1}, {"deviation": 0.1}),
-        "ablation": (attr.FeatureAblation(net), many, {}),
-        "occlusion": (attr.Occlusion(net), {"sliding_window_shapes": (1,), **many}, {}),
-        "shapley_sampling": (attr.ShapleyValueSampling(net), {"n_samples": 24, **many}, {}),
-    }
-    rows = []
-    for name, (peer, theirs, ours) in peers.items():
-        cells = []
-        for x in (everything[:ROWS], everything[:500]):
-            run = functools.partial(gw.explain, name, net, x, target=1, **ours)
-            own = timed(run, 5)[0]
-            other = timed(functools.partial(peer.attribute, x, target=1, **theirs), 1)[0]
-            cells += [1000 * own, f"{other / own:.1f}x"]
-        rows.append((f"`{name}`", *cells))
+    cells = {}
+    for x in (everything[:ROWS], everything[:500]):
+        for name, (peer, ours) in captum_peers(net, x).items():
+            if name not in ("kernel_shap", "lime"):
+                own = timed(functools.partial(gw.explain, name, net, x, target=1, **ours), 9)[0]
+                cells.setdefault(name, []).extend([1000 * own, f"{timed(peer)[0] / own:.1f}x"])
+    rows = [(f"`{name}`", *found) for name, found in cells.items()]
     table(("Method", "50 rows, ms", "Gain on Captum", "500 rows, ms", "Gain on Captum"), rows)
