@@ -1,5 +1,6 @@
 """Timing and tables for the benchmarks."""
 
+import itertools
 import os
 import platform
 import re
@@ -42,7 +43,7 @@ def machine():
 
 def table(header, rows):
     """Print a Markdown table."""
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
         print("|", " | ".join(cells), "|", flush=True)
     print()

@@ -24,7 +24,7 @@ def measure(decisions, data, metric):
 
 @torch.no_grad()
 def probabilities(module, x):
-    return module(x)[:, 0].numpy()
+    return module(x)[:, 0].cpu().numpy()
 
 
 def standard(module, validation, test, metric, seed):

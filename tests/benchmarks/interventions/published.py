@@ -17,7 +17,7 @@ def edit(probe, z, concepts, mask, tolerance=1e-6, most=100_000):
     """Run Adam on the activations. A row has a gradient while its objective still falls."""
     edited = z.clone().requires_grad_()
     optimizer = torch.optim.Adam([edited], 0.01)
-    last = torch.full((len(z),), torch.inf)
+    last = z.new_full((len(z),), torch.inf)
     for _ in range(most):
         optimizer.zero_grad()
         losses = objective(probe, z, edited, concepts, mask)
@@ -30,13 +30,13 @@ def edit(probe, z, concepts, mask, tolerance=1e-6, most=100_000):
     return edited.detach()
 
 
-def masks(rows, concepts, count):
-    return (torch.rand(rows, concepts).argsort(1) < count).float()
+def masks(rows, concepts, count, device="cpu"):
+    return (torch.rand(rows, concepts, device=device).argsort(1) < count).float()
 
 
 def fit_probe(z, concepts, epochs=100):
     """Train a linear probe by SGD. The authors run the body again in each epoch; this does not."""
-    probe = nn.Linear(z.shape[1], concepts.shape[1])
+    probe = nn.Linear(z.shape[1], concepts.shape[1]).to(z.device)
     optimizer = torch.optim.SGD(probe.parameters(), 0.01)
     for _ in range(epochs):
         for some, labels in zip(z.split(64), concepts.split(64), strict=True):
@@ -52,7 +52,7 @@ def finetuning_epoch(module, probe, rows, optimizer):
     for x, y, concepts in zip(*(t.split(64) for t in (rows.x, rows.y, rows.concepts)), strict=True):
         with torch.no_grad():
             z = body(x)
-        mask = masks(*concepts.shape, concepts.shape[1] // 2)
+        mask = masks(*concepts.shape, concepts.shape[1] // 2, x.device)
         edited = edit(probe, z, concepts, mask, 1e-4, 10_000)
         optimizer.zero_grad()
         F.binary_cross_entropy_with_logits(head(edited)[:, 0], y).backward()
