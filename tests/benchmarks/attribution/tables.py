@@ -51,7 +51,7 @@ def error(found, reference):
 
 
 def captum_peers(net, x):
-    """Give Captum's call on the rows `x` for each method, and our settings for as many evaluations."""
+    """Give each method's Captum call on the rows `x`, and our settings for as many evaluations."""
 
     def kernel(_, __, present, **___):
         return torch.exp(-((1 - present.float().mean().sqrt()) ** 2) / (2 * 0.25**2))

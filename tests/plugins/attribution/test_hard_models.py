@@ -124,6 +124,13 @@ def test_grad_cam_passes_over_a_map_that_the_output_does_not_use():
         assert found.diagnostics["layer"] == "inner.0"
 
 
+def test_grad_cam_after_a_backbone_that_runs_without_gradients():
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 2))
+    frozen = models.Calls(net, lambda net, x: net[1:](torch.no_grad()(net[0])(x)))
+    x = torch.randn(2, 3, 8, 8)
+    assert_close(values("grad_cam", frozen, x), values("grad_cam", net, x))
+
+
 def test_each_call_of_a_shared_encoder_is_attributed():
     net, x = models.Siamese(), torch.randn(3, 6)
     parts = [

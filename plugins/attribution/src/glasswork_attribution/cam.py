@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import glasswork as gw
 from glasswork import kit
 from glasswork_attribution.gradients import Saliency, through_captum
-from glasswork_attribution.problem import Problem, Targeted, require_gradient
+from glasswork_attribution.problem import Problem, Targeted
 
 _MOST_PREFIX_TOKENS = 8
 _CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
@@ -152,8 +152,9 @@ def _heard(source: kit.Inputs, layouts: dict[str, gw.Layout], size: Sequence[int
     row = [tensor[:1].detach().clone().requires_grad_() for tensor in source.tensors]
     outputs, kept = source.model.tap(source.swapped(row, slice(1)), [*layouts], lambda _, z: z)
     output = next(iter(outputs.values())).flatten()
-    require_gradient(output)
     live = {address: z for address, z in kept.items() if z.requires_grad}
+    if not (live and output.requires_grad):  # The backbone may run without gradients.
+        return []
     weights = torch.linspace(1, 2, len(output), device=output.device)  # Probabilities sum to 1.
     found = torch.autograd.grad((output * weights).sum(), [*live.values()], materialize_grads=True)
     return [a for a, g in zip(live, found, strict=True) if _maps(g, layouts[a], size).any()]

@@ -24,7 +24,7 @@ _ELEMENTWISE = {
     *("sigmoid", "log_sigmoid", "tanh", "softplus", "hardtanh", "hardswish", "hardsigmoid"),
     *("softsign", "threshold", "clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum"),
     *("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "square", "pow", "reciprocal", "rdiv"),
-    *("abs", "erf", "sin", "cos", "special_expit", *_QUOTIENTS),
+    *("rpow", "abs", "erf", "sin", "cos", "special_expit", *_QUOTIENTS),
 }
 _POOLS = {
     f"{kind}max_pool{d}d{suffix}": getattr(F, f"{kind}max_pool{d}d_with_indices")
@@ -58,7 +58,7 @@ class _Rescale(TorchFunctionMode):
         # Weights are detached, so what needs a gradient is what depends on the input.
         tensors = gw.tree.leaves((args, kwargs)) if name in _NONLINEAR else []
         inputs = [tensor for tensor in tensors if tensor.requires_grad]
-        scales = name in _PRODUCTS or (name in _QUOTIENTS and tensors[0].requires_grad)
+        scales = name in _PRODUCTS or (name in _QUOTIENTS and any(t is args[0] for t in inputs))
         if len(inputs) < (2 if scales else 1):
             return func(*args, **kwargs)
         if not self.comparing:
@@ -156,7 +156,7 @@ def _rescaled(x: Tensor, reference: Tensor, output: Tensor, other: Tensor, own: 
 def _elementwise(function: Any, x: Tensor, reference: Tensor) -> Tensor:
     other = function(reference)
     output = function(leaf := x.detach().expand_as(other).requires_grad_())
-    (own,) = torch.autograd.grad(output, leaf, output.new_ones(()).expand_as(output))
+    (own,) = torch.autograd.grad(output.sum(), leaf)
     return _rescaled(x.expand_as(other), reference, output, other, own)
 
 

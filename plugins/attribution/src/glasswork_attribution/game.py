@@ -117,14 +117,15 @@ def masked(
         return mixed.flatten(0, 1), row.unsqueeze(1).expand(-1, mask.shape[1]).flatten()
 
     def run(some: slice) -> tuple[slice, Tensor]:
-        (first, start), (last, stop) = divmod(some.start, count), divmod(some.stop, count)
-        if first == last:
-            blocks = [block(slice(first, first + 1), slice(start, stop))]
-        else:
-            blocks = [block(slice(first, first + 1), slice(start, count))] if start else []
-            if (whole := first + bool(start)) < last:
-                blocks += [block(slice(whole, last), slice(0, count))]
-            blocks += [block(slice(last, last + 1), slice(0, stop))] if stop else []
+        first, last = some.start // count, (some.stop - 1) // count
+        start, stop = some.start - first * count, some.stop - first * count
+        if last - first > 2:  # One broadcast, with a few masks too many, beats joining several.
+            mixed, row = block(slice(first, last + 1), slice(0, count))
+            return some, score(problem, mixed[start:stop], row[start:stop], model)
+        blocks = [
+            block(slice(case, case + 1), slice(max(start - skip, 0), min(stop - skip, count)))
+            for case, skip in enumerate(range(0, stop, count), first)
+        ]
         return some, score(problem, *gw.tree.concat(blocks), model)
 
     total = problem.at_points.new_zeros(len(rows) * count, problem.at_points.shape[1])
