@@ -10,6 +10,7 @@ PARTS = {
         name: functools.partial(findings.main, name)
         for name in ("bottleneck", "incomplete", "confounder")
     },
+    "few": findings.few,
     "strategies": findings.strategies,
     "image": pretrained.image,
     "text": pretrained.text,

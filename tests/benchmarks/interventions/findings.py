@@ -22,6 +22,11 @@ def thesis_curve(module, test, seed):
     return np.array([float(kit.ranking(head(c)[:, 0], test.y)[0]) for c in shown])
 
 
+def curve(model, test, seed):
+    found = gw.explain("intervenability", model, test, counts=COUNTS, seed=seed)
+    return found.to_frame().auroc.to_numpy()
+
+
 def curves(scenario, seed):
     training, annotated, test = splits(scenario, seed)
     probed = gw.edit("concept_probe", black_box(training, seed), annotated, layer=LAYER, seed=seed)
@@ -33,12 +38,7 @@ def curves(scenario, seed):
         "CBM, 30,000 rows": gw.fit("concept_bottleneck", training, seed=seed),
         "CBM, 10,000 rows": gw.fit("concept_bottleneck", annotated, seed=seed),
     }
-    found = {
-        name: gw.explain("intervenability", model, test, counts=COUNTS, seed=seed)
-        .to_frame()
-        .auroc.to_numpy()
-        for name, model in models.items()
-    }
+    found = {name: curve(model, test, seed) for name, model in models.items()}
     theirs = thesis_curve(thesis_bottleneck(training, seed), test, seed)
     return found | {"The thesis's CBM, 30,000 rows": theirs}
 
@@ -56,6 +56,26 @@ def main(scenario, seeds=range(5)):
     plain, untuned = found[TUNED][:, 0], found["Untuned black box"]
     print(f"Worst change of AUROC without interventions: {(plain - untuned[:, 0]).min():+.4f}")
     print(f"Least gain of the untuned black box: {(untuned[:, -1] - untuned[:, 0]).min():+.4f}\n")
+
+
+def few(sizes=(300, 1000, 3000), seeds=range(5)):
+    """Give the mean AUROC over the counts, with fewer annotated rows."""
+    rows = []
+    for scenario in ("bottleneck", "incomplete"):
+        found = np.array([list(_with_few(scenario, sizes, seed)) for seed in seeds]).mean(0)
+        rows += [[scenario, n, *(f"{v:.3f}" for v in a)] for n, a in zip(sizes, found, strict=True)]
+    table(["Scenario", "Rows", "No intervention", "Untuned", "Fine-tuned", "Append"], rows)
+
+
+def _with_few(scenario, sizes, seed):
+    training, annotated, test = splits(scenario, seed)
+    module = black_box(training, seed)
+    for some in (annotated.take(slice(size)) for size in sizes):
+        probed = gw.edit("concept_probe", module, some, layer=LAYER, seed=seed)
+        methods = "intervenability_finetuning", "append_finetuning"
+        models = probed, *(gw.edit(method, probed, some, seed=seed) for method in methods)
+        found = [curve(model, test, seed) for model in models]
+        yield found[0][0], *np.mean(found, 1)
 
 
 def strategies(seed=0):

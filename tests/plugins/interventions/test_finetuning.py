@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import glasswork as gw
-from glasswork_interventions import study
+from glasswork_interventions import IntervenabilityFinetuning, study
 from tests.plugins.interventions.cases import black_box, probed, table
 
 TEST = table(1000, seed=1)
@@ -55,6 +55,33 @@ def test_the_other_forms(method, settings, layers):
     assert edited > plain + 0.08
     assert model.report.to_frame().auroc[:3].min() > 0.65
     assert torch.equal(model.intervene(TEST.x, {}), model.predict(TEST.x))
+
+
+def test_the_guide_makes_more_of_few_rows(monkeypatch):
+    def loss():
+        models = (
+            gw.edit("intervenability_finetuning", black_box(), table(150, seed), layer="2")
+            for seed in (3, 4)
+        )
+        curves = (gw.explain("intervenability", m, TEST, counts=[4]) for m in models)
+        return sum(curve.to_frame().loss.iloc[-1] for curve in curves)
+
+    guided = loss()
+    monkeypatch.setattr(IntervenabilityFinetuning, "guided", False)
+    assert guided < loss()
+
+
+def test_the_head_still_learns_what_neither_the_concepts_nor_the_original_know():
+    def relabelled(data):
+        return data.replace(y=(data.x[:, 0] > data.x[:, 4]).long())
+
+    data, test = relabelled(table(1000)), relabelled(TEST)
+    model = gw.edit("intervenability_finetuning", black_box(), data, layer="2", anchor=0, epochs=20)
+    history = model.report.history
+    assert len(history.training) == len(history.validation) <= 20
+    assert history.validation[history.best - 1] == min(history.validation)
+    assert model.report.after["intervened_loss"] == pytest.approx(min(history.validation))
+    assert gw.explain("intervenability", model, test, counts=[4]).to_frame().auroc.min() > 0.9
 
 
 def test_settings_of_the_probe_carry_over_unless_given_again():

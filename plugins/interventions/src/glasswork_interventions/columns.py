@@ -12,6 +12,14 @@ def columns_of(concepts: kit.Concepts, kind: str, like: Tensor) -> Tensor:
     return torch.tensor([kinds[owner] == kind for owner in concepts.owners], device=like.device)
 
 
+def centred(concepts: kit.Concepts, values: Tensor) -> Tensor:
+    """Code a probability from -1 to 1, and standardise a continuous concept."""
+    if "continuous" not in concepts.kinds:
+        return 2 * values - 1
+    coded = concepts.standardise(values)
+    return coded.where(columns_of(concepts, "continuous", coded), 2 * coded - 1)
+
+
 def _firsts(concepts: kit.Concepts) -> list[int]:
     owners = concepts.owners
     return [i for i, owner in enumerate(owners) if not i or owners[i - 1] != owner]

@@ -63,7 +63,7 @@ class Probing(gw.Editor):
         """
         distance = self.distance or ("euclidean" if tuned else "spread")
         least = 2.0 if distance == "spread" else 10.0
-        trusted = (min(max((share - 0.15) / 0.5, 0), 1) for share in probe.explained)
+        trusted = (min(max((share - 0.3) / 0.4, 0), 1) for share in probe.explained)
         usual = (10.0 if tuned else least * (100 / least) ** trust for trust in trusted)
         return Nearest(distance, tuple(float(self.strength or amount) for amount in usual))
 

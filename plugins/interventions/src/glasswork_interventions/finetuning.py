@@ -1,6 +1,7 @@
 """What the three kinds of fine-tuning share: the rows, their interventions, and the checks."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
@@ -14,12 +15,13 @@ from glasswork import kit
 from glasswork.kit import Site, sites
 from glasswork_interventions import strategies
 from glasswork_interventions.concept_probe import Probing, Readings, assemble, joined
+from glasswork_interventions.guide import Guide
 from glasswork_interventions.model import Cut, Intervener, ProbedModel, Steering, Tap
 from glasswork_interventions.outcome import Outcome
 from glasswork_interventions.probe import Examples
 from glasswork_interventions.recording import Recording
 from glasswork_interventions.reports import ProbeReport, TuningReport
-from glasswork_interventions.run import Anchor, Batch, Run
+from glasswork_interventions.run import Anchor, Batch, Loss, Run
 from glasswork_interventions.steering import Nearest
 from glasswork_interventions.study import Cache, Labelled, Study
 from glasswork_interventions.training import Checked, reaching, trainable, tune, usual_rate
@@ -65,6 +67,11 @@ class Finetuning(Probing):
     @property
     def whole(self) -> bool:
         """Whether the body trains as well as the head."""
+        return False
+
+    @property
+    def guided(self) -> bool:
+        """Whether the head learns from a `Guide` before it learns from the labels."""
         return False
 
     @abc.abstractmethod
@@ -160,10 +167,15 @@ class Finetuning(Probing):
         size = self.batch_size or min(max(rows // 16, 16), 128)
         usual = min((_ANCHOR_ROWS / rows) ** 1.5, _STRONGEST_ANCHOR)
         weight = usual if self.anchor is None else self.anchor
-        anchor = Anchor.of(run, study.network, features, weight) if weight else None
+        original = run.copied(study.network)
+        anchor = Anchor.of(original, features, weight) if weight else None
+        losses: list[Loss] = [self.loss]
+        if self.guided:
+            guide = Guide.fit(original, training, held, batch_size=size, seed=self.seed)
+            losses.insert(0, guide.loss)
         history, before, after = tune(
             [(late, rate), (early, rate * slower)],
-            lambda batch: self._learn(run, batch, early + late, anchor),
+            [functools.partial(self._learn, run, loss, early + late, anchor) for loss in losses],
             lambda: self._minibatches(run, training, size),
             self._checker(run, held, len(readings[1].values)),
             outcome,
@@ -235,10 +247,15 @@ class Finetuning(Probing):
         return list(model.in_batches(call, len(batch.given), like))
 
     def _learn(
-        self, run: Run, batch: Batch, parameters: list[nn.Parameter], anchor: Anchor | None
+        self,
+        run: Run,
+        losses: Loss,
+        parameters: list[nn.Parameter],
+        anchor: Anchor | None,
+        batch: Batch,
     ) -> list[Tensor]:
         def learn(cut: Cut, part: Batch) -> Tensor:
-            loss = self.loss(run, cut, part).sum()
+            loss = losses(run, cut, part).sum()
             if anchor:
                 loss = loss + anchor.loss(run, cut, part.rows.content).sum()
             loss = loss / len(batch.given)

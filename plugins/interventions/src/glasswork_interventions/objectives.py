@@ -37,6 +37,11 @@ class IntervenabilityFinetuning(Finetuning):
         """Whether the body trains as well as the head."""
         return self.beta < 1
 
+    @property
+    def guided(self) -> bool:
+        """A guide reads the probe of the original body, so that body must stay."""
+        return not self.whole
+
     def editing(self, tap: Tap, rows: Examples) -> Steering:
         """Set the given concepts exactly (Eq. 6.1), unless the settings call for Eq. 6.2."""
         if self.whole or self.distance or self.strength or not tap.probe.linear:

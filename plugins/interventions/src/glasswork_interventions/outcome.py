@@ -62,7 +62,7 @@ class Outcome(NamedTuple):
 
     def raw(self, output: Tensor) -> Tensor:
         """Turn the output into logits, or standardised values."""
-        raw = output.reshape(len(output), -1).to(torch.promote_types(output.dtype, torch.float32))
+        raw = kit.wide(output.reshape(len(output), -1))
         if self.continuous:
             return self.labels.standardise(raw)
         exclusive = raw.shape[1] > len(self.labels)

@@ -194,9 +194,6 @@ def _ridge_path(
         # On principal axes the Hessian is nearly diagonal, so L-BFGS needs only a few steps.
         stretch = (curvature[:, None] * spread + ridge).rsqrt()
         change = torch.zeros_like(start)
-        optimizer = torch.optim.LBFGS(
-            [change], max_iter=12, tolerance_change=1e-5, line_search_fn="strong_wolfe"
-        )
 
         @torch.no_grad()
         def objective() -> Tensor:
@@ -207,7 +204,7 @@ def _ridge_path(
             losses = concepts.loss(raw, rows.values).sum(0) / labels
             return losses.sum() + (ridge * trial.square()).sum() / 2
 
-        optimizer.step(objective)
+        kit.minimise(objective, [change], steps=12, tolerance=1e-5)
         return start + stretch * change
 
     path = _PENALTIES if penalty is None else [*(p for p in _PENALTIES if p > penalty), penalty]

@@ -1,5 +1,6 @@
 """A network while it is fine-tuned, and the anchor that holds it near the original."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import attrs
@@ -35,6 +36,11 @@ class Run:
     steer: Steer
     extras: list[Any] = attrs.Factory(list)  # What an objective trains besides the network.
 
+    def copied(self, network: gw.Model) -> "Run":
+        """Give the same on a copy of the network, which stays as it is now."""
+        body, head = network.copy().isolated().split(self.tap.site.layer)
+        return attrs.evolve(self, body=body, head=head)
+
     def cut(self, content: Any) -> Cut:
         """Run the body, unless that was done once and for all."""
         return content if isinstance(content, Cut) else Cut.of(self.body, self.tap.site, content)
@@ -52,6 +58,9 @@ class Run:
         )
 
 
+Loss = Callable[[Run, Cut, Batch], Tensor]  # Gives each row's.
+
+
 class Anchor(NamedTuple):
     """Holds plain predictions near the original's, at the rows and around them.
 
@@ -63,11 +72,9 @@ class Anchor(NamedTuple):
     weight: float
 
     @classmethod
-    def of(cls, run: Run, network: gw.Model, features: Tensor, weight: float) -> Self:
-        """Copy the network as it is now."""
-        body, head = network.copy().isolated().split(run.tap.site.layer)
-        reach = _ANCHOR_REACH * features.var(0, correction=0).mean().sqrt()
-        return cls(attrs.evolve(run, body=body, head=head), reach, weight)
+    def of(cls, original: Run, features: Tensor, weight: float) -> Self:
+        """Reach as far as these rows' features vary."""
+        return cls(original, _ANCHOR_REACH * features.var(0, correction=0).mean().sqrt(), weight)
 
     def loss(self, run: Run, cut: Cut, content: Any) -> Tensor:
         """Give each row's drift at a random point near it."""

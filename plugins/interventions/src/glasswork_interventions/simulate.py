@@ -5,7 +5,6 @@ from typing import Literal, get_args
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 import glasswork as gw
 from glasswork import kit
@@ -52,19 +51,12 @@ def simulate(
         causes = rng.standard_normal((rows, total))
         x = kit.random_mlp(total, hidden, features, rng, rank=100)(causes)
         x = (x - x.mean(0)) / np.maximum(x.std(0), 1e-12)
-        found = (causes >= 0).astype(float)
+        found = causes >= 0
     else:
         x = kit.correlated_normal(rows, features, rng)
         rank = 1000 if scenario == "incomplete" else 100
-        found = _halve(kit.random_mlp(features, hidden, total, rng, rank=rank)(x))
-    y = _halve(kit.random_mlp(total, max(total // 2, 8), 1, rng, rank=100)(found))[:, 0]
+        found = kit.upper_half(kit.random_mlp(features, hidden, total, rng, rank=rank)(x))
+    outcome = kit.random_mlp(total, max(total // 2, 8), 1, rng, rank=100)
+    y = kit.upper_half(outcome(found.astype(float)))[:, 0]
     inputs, target, observed = (torch.from_numpy(a).float() for a in (x, y, found[:, :concepts]))
     return gw.Data(inputs, y=target, concepts=observed)
-
-
-def _halve(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Cut each column at its median. Ties go to the side that leaves the halves more even."""
-    median = np.median(values, 0)
-    from_median, above = values >= median, values > median
-    even = abs(from_median.mean(0) - 0.5) <= abs(above.mean(0) - 0.5)
-    return np.where(even, from_median, above).astype(float)

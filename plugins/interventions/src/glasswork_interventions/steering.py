@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import glasswork as gw
 from glasswork import kit
 from glasswork_interventions import gauss_newton, newton
-from glasswork_interventions.columns import columns_of
+from glasswork_interventions.columns import centred, columns_of
 from glasswork_interventions.probe import Probe
 
 Distance = Literal["spread", "euclidean", "cosine"]
@@ -71,10 +71,8 @@ class Appender:
         self.concepts, self.weight = concepts, weight
 
     def __call__(self, features: Tensor, values: Tensor) -> Edit:
-        """Code a probability from -1 to 1, and an unknown concept as 0."""
-        coded = self.concepts.standardise(values)
-        coded = coded.where(columns_of(self.concepts, "continuous", coded), 2 * coded - 1)
-        shift = coded.nan_to_num().to(features) @ self.weight.to(features)
+        """Code an unknown concept as 0."""
+        shift = centred(self.concepts, values).nan_to_num().to(features) @ self.weight.to(features)
         return Edit(shift, torch.ones_like(shift[:, 0], dtype=torch.bool))
 
 

@@ -1,11 +1,11 @@
 """Training some of a network's weights without harming its plain predictions."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import attrs
 import torch
 from torch import Tensor, nn
 
@@ -40,7 +40,7 @@ def trainable(module: nn.Module) -> Iterator[None]:
     tensors = [t for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()]
     before = [(tensor.dtype, tensor.requires_grad) for tensor in tensors]
     for tensor in tensors:
-        tensor.data = tensor.data.to(torch.promote_types(tensor.dtype, torch.float32))
+        tensor.data = kit.wide(tensor.data)
         tensor.requires_grad_(isinstance(tensor, nn.Parameter))
     try:
         yield
@@ -64,29 +64,33 @@ def usual_rate(parameters: list[nn.Parameter]) -> float:
 
 def tune(
     groups: list[tuple[list[nn.Parameter], float]],
-    loss: Callable[[B], Iterable[Tensor]],
+    losses: Sequence[Callable[[B], Iterable[Tensor]]],
     batches: Callable[[], Iterable[B]],
     check: Callable[[], Checked],
     outcome: Outcome,
     *,
     steps: float,
+    epochs: int,
     **settings: Any,
 ) -> tuple[kit.History, dict[str, float], dict[str, float]]:
     """Train, and keep the best epoch among those that predict no worse without interventions.
 
     Args:
         groups: What is trained, with the learning rate of each part.
-        loss: Adds a batch's gradients to the parameters, and yields the parts of its loss.
+        losses: One for each stage, which starts from the best epoch so far. It adds a batch's
+            gradients to the parameters, and yields the parts of its loss.
         batches: Called once an epoch.
         check: Runs the held-out rows.
         outcome: Scores them.
         steps: About how many batches an epoch has.
+        epochs: The most of all stages together.
         **settings: For `kit.train`.
 
     Returns:
         The history, and the held-out scores before and after.
     """
     parameters = [parameter for group, _ in groups for parameter in group]
+    smallest = min(parameters, key=torch.numel)
     summaries, objectives = list[dict[str, float]](), list[float]()
 
     def validate() -> float:
@@ -98,20 +102,25 @@ def tune(
         fall = summaries[0]["quality"] - summaries[-1]["quality"]
         return max(objectives[0], objectives[-1]) + fall if fall > tolerance else objectives[-1]
 
-    def step(batch: B) -> Tensor:
+    def step(loss: Callable[[B], Iterable[Tensor]], batch: B) -> Tensor:
         # A batch may take several passes, so `loss` has done the backward pass for each already.
         return torch.stack(list(loss(batch))).sum() + 0 * smallest.sum()
 
-    smallest = min(parameters, key=torch.numel)
-    rated = [{"params": group, "lr": rate} for group, rate in groups if group]
-    history = kit.train(
-        nn.ParameterList(parameters),
-        step,
-        batches,
-        validate=validate,
-        optimizer=torch.optim.AdamW(rated, weight_decay=0, fused=True),
-        average=lambda _: 1 / max(steps, 1),
-        **settings,
-    )
-    history = attrs.evolve(history, validation=tuple(objectives[1:]))
-    return history, summaries[0], summaries[history.best]
+    training, best = list[float](), 0
+    for stage, loss in enumerate(losses):
+        done, rated = len(training), [{"params": p, "lr": rate} for p, rate in groups if p]
+        history = kit.train(
+            nn.ParameterList(parameters),
+            functools.partial(step, loss),
+            batches,
+            epochs=(epochs - done) // (len(losses) - stage),
+            validate=validate,
+            groups=rated,
+            average=lambda _: 1 / max(steps, 1),
+            **settings,
+        )
+        if stage:  # Its start is the best epoch of the stage before.
+            del summaries[done + 1], objectives[done + 1]
+        training += history.training
+        best = done + history.best if history.best else best
+    return kit.History(tuple(training), tuple(objectives[1:]), best), summaries[0], summaries[best]
