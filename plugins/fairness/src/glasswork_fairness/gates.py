@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from glasswork import kit
 from glasswork_fairness.groups import Floats
 from glasswork_fairness.passes import Passes
 from glasswork_fairness.units import Site, hooked
@@ -23,7 +24,7 @@ def gradients(total: Tensor, leaves: Sequence[Tensor], again: bool = False) -> l
         found = list(torch.autograd.grad(total, leaves, retain_graph=again, materialize_grads=True))
     else:
         found = [torch.zeros_like(leaf) for leaf in leaves]
-    return [g.to(torch.promote_types(g.dtype, torch.float32)) for g in found]
+    return list(map(kit.wide, found))
 
 
 class Gates:

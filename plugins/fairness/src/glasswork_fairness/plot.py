@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from glasswork import kit
 from glasswork_fairness import rates as stats
 from glasswork_fairness.groups import Floats
 
@@ -17,10 +18,6 @@ if TYPE_CHECKING:
 
 _BLUE, _RED, _GREY, _GREEN = "#2166ac", "#b2182b", "#777777", "#d9f0d3"
 _COLUMNS, _BARS = 256, 12
-
-
-def _short(text: str, most: int = 32) -> str:
-    return text if len(text) <= most else f"…{text[1 - most :]}"
 
 
 def group_rates(figure: Figure, result: "GroupRates") -> None:
@@ -40,7 +37,7 @@ def group_rates(figure: Figure, result: "GroupRates") -> None:
                 axes.text(0.5, group, "undefined", ha="center", va="center", color=_RED)
         title = f"{stats.RATES[i].replace('_', ' ')} rate"
         axes.set(xlim=(0, 1), ylim=(size - 0.5, -0.5), title=title)
-        axes.set_yticks(range(size), [_short(name) for name in result.groups])
+        axes.set_yticks(range(size), [kit.shorten(name) for name in result.groups])
     figure.suptitle(f"Gap in {stats.TITLES[result.metric]} for {result.label}: {result.gap}")
 
 
@@ -73,7 +70,7 @@ def influences(figure: Figure, result: "Influences", value: str) -> None:
         heat, bars, count = panels.pop(0), panels.pop(0), len(units)
         table = np.stack([_strongest(own, _COLUMNS) for own in units.values()])
         _heat(heat, table, label, aspect="auto", extent=(0, 1, count - 0.5, -0.5))
-        heat.set_yticks(range(count), [_short(name) for name in units])
+        heat.set_yticks(range(count), [kit.shorten(name) for name in units])
         heat.set(title="units", xticks=[0, 1], xticklabels=["first", "last"], ylabel="layer")
         bars.barh(range(count), [abs(own).sum() for own in units.values()], color=_GREY)
         bars.set(title="sum of sizes", ylim=(count - 0.5, -0.5), yticks=[])
@@ -87,7 +84,9 @@ def influences(figure: Figure, result: "Influences", value: str) -> None:
             own = own.ravel()
             top, names = np.argsort(-abs(own))[:_BARS][::-1], result.features.get(name)
             axes.barh(range(len(top)), own[top], color=np.where(own[top] > 0, _RED, _BLUE))
-            axes.set_yticks(range(len(top)), [_short(names[i]) if names else str(i) for i in top])
+            axes.set_yticks(
+                range(len(top)), [kit.shorten(names[i]) if names else str(i) for i in top]
+            )
             axes.set_xlabel(label)
             axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.set_title(name)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
+from glasswork import kit
 
 _MOST_LOG_ODDS = 100.0
 
@@ -61,9 +62,8 @@ class Score:
 
     def logits(self, output: Tensor) -> Tensor:
         """Give the output as (N, width) logits, in at least single precision."""
-        wide = torch.promote_types(output.dtype, torch.float32)
-        output, kind = output.reshape(-1, self.width).to(wide), self.source.kind
-        tiny = torch.finfo(wide).tiny
+        output, kind = kit.wide(output.reshape(-1, self.width)), self.source.kind
+        tiny = torch.finfo(output.dtype).tiny
         logits = output.clamp(min=tiny).log() if kind == "probabilities" else output
         if not self.exclusive and kind in ("probabilities", "log_probabilities"):
             rest = 1 - output if kind == "probabilities" else -output.expm1()

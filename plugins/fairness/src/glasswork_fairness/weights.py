@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from glasswork import kit
+
 _FIRST_TRIAL, _TRIALS = 1e-4, 8
 _OUTLIER = 10
 
@@ -36,8 +38,7 @@ class Weights:
 
     @staticmethod
     def _joined(tensors: list[Tensor]) -> Tensor:
-        joined = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        return joined.to(torch.promote_types(joined.dtype, torch.float32))
+        return kit.wide(torch.cat([tensor.reshape(-1) for tensor in tensors]))
 
     @torch.no_grad()
     def _write(self, values: Tensor) -> None:
