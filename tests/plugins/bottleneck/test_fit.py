@@ -262,3 +262,9 @@ def test_a_gpu_agrees_with_the_cpu():
     assert auroc(model.predict(TEST.x).cpu()) == pytest.approx(
         auroc(fitted().predict(TEST.x)), 0.03
     )
+
+
+def test_lab_values_with_a_word_among_them_are_not_taken_for_categories():
+    data = cohort(100)
+    with pytest.raises(gw.DataError, match="'crp' mixes numbers with '<1'"):
+        fit(data.replace(x=data.x.assign(crp=["<1", *map(str, range(1, 100))])))

@@ -90,3 +90,10 @@ def test_learnt_concepts_have_training_rows_as_prototypes():
 def test_another_model_is_refused():
     with pytest.raises(gw.ModelError, match="backbone="):
         gw.explain("senn", nn.Linear(2, 2), torch.ones(3, 2))
+
+
+def test_lab_values_with_a_word_among_them_are_not_taken_for_categories():
+    data = cohort(100)
+    x = data.x.assign(crp=["<1", *map(str, range(1, 100))])
+    with pytest.raises(gw.DataError, match="'crp' mixes numbers with '<1'"):
+        gw.fit("senn", data.replace(x=x), **QUICK)

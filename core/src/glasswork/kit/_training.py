@@ -86,7 +86,7 @@ def train(
         weight_decay: Of AdamW.
         schedule: Maps the epoch, from 0, to a factor for the learning rate.
         groups: AdamW's parameter groups, each with its `params` and any of `lr`, `weight_decay`
-            and `betas`. As in torch, a change to one holds from the next step.
+            and `betas`. They are read at each step, and `lr` is set anew in each epoch.
         optimizer: Used in place of AdamW.
         clip: The largest norm of the gradient.
         after_step: Runs without gradients after each step, for a projection or a proximal step.

@@ -85,10 +85,10 @@ class Trainer:
         # With an error that is not squared, this weight suits any level of noise (Belloni,
         # Chernozhukov and Wang's square-root lasso), so `sparsity` means the same on all data.
         weight = math.sqrt(math.log(1 + lags * count) / len(starts))
-        each = np.stack([choice.weights(count)[::-1, :, self.effects] for choice in choices])
-        weights = self.values.new_tensor(weight * each).permute(0, 3, 1, 2).flatten(0, 1)
+        each = [choice.weights(count)[::-1].transpose(2, 0, 1)[self.effects] for choice in choices]
+        weights = self.values.new_tensor(weight * np.concatenate(each)).contiguous()
         smoothness = self.values.new_tensor([choice.smoothness for choice in choices])
-        smoothness = smoothness.repeat_interleave(each.shape[3])
+        smoothness = smoothness.repeat_interleave(len(each[0]))
         smoothed = any(choice.smoothness for choice in choices)
         ramp = (min(step / (_WARM_UP * self.steps), 1) for step in itertools.count(1))
         unit = network.unit.chunk(len(choices))[0] if isinstance(network, Gated) else 1
