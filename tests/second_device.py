@@ -1,11 +1,14 @@
 """A pretend accelerator, which computes on the CPU but is as strict about devices as CUDA.
 
 `python -m tests.second_device [method ...]` runs each method's conformance case on it. That shows
-tensors left on the wrong device, and nothing about CUDA's kernels, memory or speed. torch cannot
+tensors left on the wrong device, and nothing about CUDA's kernels, memory or speed. `COUNTS` has
+the operators launched so far, and the calls for which CUDA would make the host wait. torch cannot
 unregister a device, so this needs a process of its own.
 """
 
+import contextlib
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -25,6 +28,14 @@ torch.pretend.get_rng_state = lambda *_: torch.get_rng_state()
 torch.pretend.set_rng_state = lambda state, *_: torch.set_rng_state(state)
 DEVICE, aten = torch.device("pretend", 0), torch.ops.aten
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+# These read a status or a size back on CUDA, though torch does not tag them so.
+CHECKED = {
+    *(aten._linalg_check_errors, aten.cholesky_inverse, aten.cholesky_solve),
+    *(aten._linalg_eigh, aten._linalg_svd, aten.linalg_pinv, aten.linalg_matrix_exp),
+}
+READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+FREE = ("empty", "new_empty", "_unsafe_view", "squeeze_", "unsqueeze_")  # They run no kernel.
+COUNTS = Counter()
 
 
 class Remote(Tensor):
@@ -61,6 +72,17 @@ class Remote(Tensor):
         return f"Remote({self.held})"
 
 
+def waits(func, args, kwargs, crosses):
+    """Tell whether CUDA would make the host wait for this call."""
+    if func.overloadpacket in INDEXING:  # A mask's entries are counted, and other indices copied.
+        given = [index for index in args[1] if index is not None]
+        return any(index.dtype == torch.bool or not isinstance(index, Remote) for index in given)
+    if crosses:
+        return not (kwargs.get("non_blocking") or (func is aten.copy_.default and any(args[2:])))
+    sized = kwargs.get("output_size") is not None
+    return func.overloadpacket in CHECKED or (bool(READING & set(func.tags)) and not sized)
+
+
 def compute(func, args, kwargs):
     values = pytree.tree_leaves((args, kwargs))
     remote, wanted = any(isinstance(v, Remote) for v in values), kwargs.get("device")
@@ -74,6 +96,11 @@ def compute(func, args, kwargs):
         raise RuntimeError(f"{func} got tensors on two devices.")
     if arrives and kwargs.get("generator") is not None:
         raise RuntimeError(f"{func} got a CPU generator.")
+    crosses = func.overloadpacket in (aten.copy_, aten._to_copy) and (
+        not (remote and arrives) or local
+    )
+    COUNTS["waits"] += waits(func, args, kwargs, crosses)
+    COUNTS["launches"] += not (func.is_view or func.__name__.startswith(FREE))
     inner, options = pytree.tree_map_only(Remote, lambda v: v.held, (args, kwargs))
     result = func(*inner, **options | ({} if wanted is None else {"device": torch.device("cpu")}))
     if func.overloadpacket is aten.copy_:
@@ -87,8 +114,16 @@ def compute(func, args, kwargs):
 
 
 class Operators(TorchDispatchMode):
+    """With `own_draws`, a seed gives other random numbers than on the CPU, as it does on CUDA."""
+
+    def __init__(self, own_draws):
+        super().__init__()
+        self.own_draws = own_draws
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return compute(func, args, kwargs or {})
+        result = compute(func, args, kwargs or {})
+        drawn = torch.Tag.nondeterministic_seeded in func.tags and isinstance(result, Remote)
+        return compute(func, args, kwargs or {}) if drawn and self.own_draws else result
 
 
 class Constructors(TorchFunctionMode):
@@ -119,10 +154,16 @@ def _index(part):
     return part
 
 
+@contextlib.contextmanager
+def switched_on(own_draws=False):
+    with Operators(own_draws), Constructors(), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
 def check(method):
     """Run a case there. An explanation must equal the CPU's, and a model must stay there."""
     model, data, x, settings = inputs_of(method)
-    with Operators(), Constructors():
+    with switched_on():
         if method.verb == "fit":
             value = gw.fit(method.cls, data, device=DEVICE, **settings)
         else:
@@ -137,7 +178,7 @@ def check(method):
 
 
 def check_strictness():
-    with Operators(), Constructors():
+    with switched_on():
         there = torch.ones(2, device=DEVICE)
         with pytest.raises(RuntimeError, match="two devices"):
             there + torch.ones(2)
@@ -145,10 +186,23 @@ def check_strictness():
             torch.ones(2)[there.long()]
         with pytest.raises((RuntimeError, TypeError)):
             there.numpy()
+        for expected, call in [
+            (0, lambda: there[there.long()] * torch.ones(2).to(DEVICE, non_blocking=True)),
+            (0, lambda: torch.linalg.solve_ex(there.diag(), there)),
+            (1, lambda: torch.linalg.solve(there.diag(), there)),
+            (1, lambda: bool(there.any())),
+            (1, lambda: there[there > 0]),
+            (1, lambda: there[[0]]),
+            (1, lambda: there.new_tensor([1])),
+            (1, there.unique),
+            (1, there.tolist),
+        ]:
+            before = COUNTS["waits"]
+            call()
+            assert COUNTS["waits"] - before == expected
 
 
 if __name__ == "__main__":
-    torch.autograd.set_multithreading_enabled(False)
     check_strictness()
     failed = {}
     for method in gw.methods():
