@@ -143,7 +143,7 @@ def job_of(method, scale):
 
 
 def run(verb, name, job, device="cpu"):
+    """Do a job. `device` is that of a fit, and other methods run where their model is."""
     if verb == "fit":
         return gw.fit(name, job.data, device=device, **job.settings)
-    model = job.model if device == "cpu" else job.model.to(device)
-    return getattr(gw, verb)(name, model, job.data, **job.settings)
+    return getattr(gw, verb)(name, job.model, job.data, **job.settings)

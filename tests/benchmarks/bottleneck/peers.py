@@ -21,7 +21,7 @@ def pytorch_concepts(
 
     mean, scale = train.x.mean(0), train.x.std(0)
     x, c, y = (train.x - mean) / scale, torch.as_tensor(train.concepts), torch.as_tensor(train.y)
-    labels = torch.cat([c, y[:, None]], 1).float()
+    labels = torch.cat([c, y[:, None]], 1).to(x)
     names = [*(f"c{k}" for k in range(c.shape[1])), "y"]
     model = ConceptBottleneckModel(
         input_size=x.shape[1],
@@ -29,7 +29,7 @@ def pytorch_concepts(
         task_names=["y"],
         backbone=nn.Sequential(nn.Linear(x.shape[1], hidden), nn.ReLU(), nn.Dropout(0.3)),
         latent_size=hidden,
-    )
+    ).to(x.device)
 
     def logits(rows):
         return model(query=["concepts", "tasks"], input=rows).logits.tensor
@@ -47,7 +47,7 @@ def pytorch_concepts(
     cut, best = int(0.8 * len(x)), (torch.inf, 0, None)
     for epoch in range(200):
         model.train()
-        for rows in torch.randperm(cut).split(batch):
+        for rows in torch.randperm(cut, device=x.device).split(batch):
             optimizer.zero_grad()
             loss(rows).backward()
             optimizer.step()

@@ -8,11 +8,11 @@ EPOCHS = 1000
 _LAGS, _HIDDEN, _BATCH, _SPARSITY, _SMOOTHNESS = 5, 50, 64, 3.0, 0.0125
 
 
-def fit(series, epochs=EPOCHS, seed=0):
+def fit(series, epochs=EPOCHS, seed=0, device="cpu"):
     """Train one MLP for each lag, and give the strengths of Eq. 3.8 as [cause, effect]."""
     torch.manual_seed(seed)
     values = np.asarray(series)
-    z = torch.tensor((values - values.mean(0)) / values.std(0), dtype=torch.float32)
+    z = torch.tensor((values - values.mean(0)) / values.std(0), dtype=torch.float32, device=device)
     spans, count = z.unfold(0, _LAGS + 1, 1).mT, z.shape[1]
     networks = nn.ModuleList(
         nn.Sequential(
@@ -23,7 +23,7 @@ def fit(series, epochs=EPOCHS, seed=0):
             nn.Linear(_HIDDEN, count**2),
         )
         for _ in range(_LAGS)
-    )
+    ).to(device)
 
     def coefficients(window):
         parts = [network(window[:, lag]) for lag, network in enumerate(networks)]
@@ -31,7 +31,7 @@ def fit(series, epochs=EPOCHS, seed=0):
 
     optimizer = torch.optim.Adam(networks.parameters(), 1e-4)
     for _ in range(epochs):
-        for rows in torch.randperm(len(spans)).split(_BATCH):
+        for rows in torch.randperm(len(spans), device=device).split(_BATCH):
             window, target = spans[rows, :-1], spans[rows, -1]
             now = coefficients(window)
             # Successors in order of time beside a shuffled batch, as behind the published tables.
@@ -44,4 +44,4 @@ def fit(series, epochs=EPOCHS, seed=0):
             loss.backward()
             optimizer.step()
     with torch.no_grad():
-        return coefficients(spans[:, :-1]).abs().median(0).values.amax(0).numpy()
+        return coefficients(spans[:, :-1]).abs().median(0).values.amax(0).cpu().numpy()

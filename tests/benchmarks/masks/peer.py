@@ -34,5 +34,5 @@ def dynamask(module, x, recipe):
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
     with warnings.catch_warnings(action="ignore"):
-        trainer = pl.Trainer(max_epochs=recipe.steps, accelerator="cpu", **quiet)
+        trainer = pl.Trainer(max_epochs=recipe.steps, accelerator=x.device.type, devices=1, **quiet)
         return DynaMask(module).attribute(x, trainer=trainer, mask_net=network, batch_size=len(x))

@@ -27,7 +27,7 @@ STATE = Recipe(tuple(i / 100 for i in range(25, 35)), 1, 1.0, 0.1, 100, 1, True)
 
 def dense_blur(x, masks, sigma):
     """Blur (N, T, d) series under (A, N, T, d) masks with the whole T x T kernel."""
-    times = torch.arange(x.shape[1])
+    times = torch.arange(x.shape[1], device=x.device)
     squares = (times[:, None] - times).square()[:, :, None]
     kernel = (-squares / (2 * (sigma * (1 + 1e-7 - masks[:, :, None])).square())).exp()
     return (kernel * x[:, :, None]).sum(2) / kernel.sum(2)
@@ -38,7 +38,7 @@ def local_blur(read):
     row, time, feature = read.nonzero().T
 
     def blur(x, masks, sigma):
-        offsets = torch.arange(-6 * sigma, 6 * sigma + 1)
+        offsets = torch.arange(-6 * sigma, 6 * sigma + 1, device=x.device)
         near = time[:, None] + offsets
         inside = (near >= 0) & (near < x.shape[1])
         widths = sigma * (1 + 1e-7 - masks[:, row, time, feature, None])
@@ -57,8 +57,8 @@ def dynamask(module, x, recipe, blur=dense_blur, stacked=True):
     The authors call the model once for each area; `stacked` calls it once for all.
     """
     size, output = x[0].numel(), module(x)
-    masks = torch.full((len(recipe.areas), *x.shape), 0.5, requires_grad=True)
-    wanted = torch.stack([torch.arange(size) >= int((1 - a) * size) for a in recipe.areas]).float()
+    masks = torch.full((len(recipe.areas), *x.shape), 0.5, device=x.device, requires_grad=True)
+    wanted = torch.stack([torch.arange(size) >= int((1 - a) * size) for a in recipe.areas]).to(x)
     optimizer = torch.optim.SGD([masks], recipe.rate, recipe.momentum)
 
     def error(found):
@@ -85,7 +85,7 @@ def dynamask(module, x, recipe, blur=dense_blur, stacked=True):
         final = errors()
         enough = (final < error(output)) & recipe.classifies
         chosen = torch.where(enough.any(0), enough.int().argmax(0), final.argmin(0))
-        return masks[chosen, torch.arange(len(x))]
+        return masks[chosen, torch.arange(len(x), device=x.device)]
 
 
 def invase(x, y, steps):
@@ -98,10 +98,10 @@ def invase(x, y, steps):
     width = x.shape[1]
     selector = network(100, width, nn.Identity)
     critic, baseline = (network(200, 2, nn.BatchNorm1d) for _ in range(2))
-    parameters = nn.ModuleList([selector, critic, baseline]).parameters()
+    parameters = nn.ModuleList([selector, critic, baseline]).to(x.device).parameters()
     optimizer = torch.optim.Adam(parameters, 1e-4, weight_decay=2e-3, fused=True)
     for _ in range(steps):
-        rows = torch.randint(len(x), (1000,))
+        rows = torch.randint(len(x), (1000,), device=x.device)
         choice = torch.distributions.Bernoulli(logits=selector(x[rows]), validate_args=False)
         mask = choice.sample()
         partial = F.cross_entropy(critic(x[rows] * mask), y[rows], reduction="none")

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-STEPS = 164 * 1000  # 42,000 rows in batches of 256, for 1,000 epochs.
+EPOCHS, BATCH = 1000, 256
+STEPS = 42_000 // BATCH * EPOCHS
 
 
 def network(*widths):
@@ -17,19 +18,19 @@ def network(*widths):
     return nn.Sequential(*itertools.chain(*layers))[:-1]
 
 
-def stepper(data, clusters=3, latent=16):
-    x = torch.tensor((data.x - data.x.mean(0)) / data.x.std(0))
-    time = torch.tensor(data.time / data.time.max() + 0.001).float()[:, None]
-    event = torch.tensor(data.event).float()[:, None]
+def stepper(data, clusters=3, latent=16, device="cpu"):
+    x = torch.tensor((data.x - data.x.mean(0)) / data.x.std(0), device=device)
+    time = torch.tensor(data.time / data.time.max() + 0.001, device=device).float()[:, None]
+    event = torch.tensor(data.event, device=device).float()[:, None]
     encoder = network(x.shape[1], 500, 500, 2000, 2 * latent)
     decoder = network(latent, 2000, 500, 500, x.shape[1])
-    means, log_variances = (nn.Parameter(0.3 * torch.randn(clusters, latent)) for _ in range(2))
+    means, log_variances = map(nn.Parameter, 0.3 * torch.randn(2, clusters, latent, device=device))
     slopes = nn.Linear(latent, clusters)
-    modules = nn.ModuleList([encoder, decoder, slopes])
+    modules = nn.ModuleList([encoder, decoder, slopes]).to(device)
     optimizer = torch.optim.Adam([*modules.parameters(), means, log_variances], 1e-3, fused=True)
 
     def step():
-        rows = torch.randint(len(x), (256,))
+        rows = torch.randint(len(x), (BATCH,), device=device)
         mean, log_variance = encoder(x[rows]).chunk(2, 1)
         z = mean + torch.randn_like(mean) * (log_variance / 2).exp()
         prior = -((z[:, None] - means).square() / log_variances.exp() + log_variances).sum(2) / 2
