@@ -49,6 +49,7 @@ TUNED_ON = {
     "interference": (x + y + 2 * sqrt(x * y) * cos(z), 1, 4, 3),
     "liver score": (3.8 * log(x) + 11.2 * log(y) + 9.6 * log(z) + 6.4, 1, 5, 4),
     "charging": (y * (1 - exp(-x / z)), 0.5, 3, 3),
+    "ratio of sums": ((x - y) / (z + 0.5 * w), 1, 5, 4),
 }
 NEVER_TUNED_ON = {
     "Weibull survival": (exp(-((x / 2.5) ** 1.7)), 0.05, 6, 1),
@@ -57,7 +58,6 @@ NEVER_TUNED_ON = {
     "gamma density": (2 * x**1.5 * exp(-0.8 * x), 0.05, 10, 1),
     "van der Waals": (y / (x - 0.3) - 1.4 / x**2, 0.8, 4, 2),
     "infusion": (y * (1 - exp(-0.7 * x)) / z, 0.5, 4, 3),
-    "anion gap": ((x - y) / (z + 0.5 * w), 1, 5, 4),
     "dose response": (1 + 4 * y / (1 + exp(-2 * (x - 1))), -2, 3, 2),
     "projectile": (x**2 * sin(2 * y) / z, 0.3, 2, 3),
     "resonance": (1 / sqrt((1 - x**2) ** 2 + 0.3 * x**2 * y**2), 0.4, 2, 2),

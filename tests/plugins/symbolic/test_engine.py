@@ -12,6 +12,7 @@ from glasswork_symbolic import calculus, formula
 from glasswork_symbolic.fitting import Problem, refine, rounded, solve
 from glasswork_symbolic.formula import Factor, Free, Term, monomial
 from glasswork_symbolic.model import Formulas, in_sympy
+from glasswork_symbolic.moves import _straightened
 from glasswork_symbolic.patches import integrals
 
 POINTS = np.random.default_rng(0).uniform(0.5, 1.5, (2, 40))
@@ -85,6 +86,13 @@ def test_variable_projection_finds_the_least_squares_optimum():
     short = rounded(fit)
     assert short.terms[0].weight == 2
     assert short.error < 1.3 * fit.error
+
+
+@pytest.mark.parametrize(("rate", "dropped"), [(0.01, True), (2, False)])
+def test_a_function_that_barely_bends_is_tried_without(rate, dropped):
+    inner = (Term(Free(rate), monomial(0)),)
+    found = [*_straightened((Factor("sin", inner),), POINTS)]
+    assert found == [(Factor("id", inner),)] * dropped
 
 
 @pytest.mark.parametrize(("shift", "safe"), [(-0.499, False), (-1.0, False), (-0.2, True)])

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from glasswork_symbolic.settings import SymbolicMetamodel
 
 # A model's answers have no noise, so with enough of them any term is significant. The search counts
-# them as at most this many rows. The choice counts fewer: a
-# term of 10 nats must save a fifth of the error.
+# them as at most this many rows. The choice counts fewer: a term of 10 nats must save a fifth of
+# the error.
 _EVIDENCE, _EVIDENCE_TO_CHOOSE = 1000, 100
 _BUDGET, _FEW = 80_000, 250
 _SATURATED = 1e-6  # A probability this close to 1 has lost the digits of its log-odds.

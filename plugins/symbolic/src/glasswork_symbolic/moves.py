@@ -31,6 +31,7 @@ _TERMS_A_STEP, _MOST_CACHED = 3, 40_000_000
 _MOST_CELLS_ADDED = 8_000_000
 _MOST_PAIRED, _MOST_PAIRED_IN_FAMILY = 600, 20
 _PAIRS, _LIGHT_EVIDENCE = 25, (4, 15)
+_NEARLY_STRAIGHT = 0.3
 
 
 def _replaced(items: tuple[Factor, ...], position: int, *new: Factor) -> Product:
@@ -62,6 +63,15 @@ def _freed(factors: Product) -> Iterator[Product]:
                 terms = summands(argument)
                 changed = (*terms[:i], Term(term.weight, inner), *terms[i + 1 :])
                 yield _replaced(factors, position, Factor(shape, changed, power))
+
+
+def _straightened(factors: Product, x: Array) -> Iterator[Product]:
+    """Yield a product with a function left out that stays close to its own argument."""
+    for position, factor in enumerate(factors):
+        if factor.shape in ("sin", "tanh", "expm1"):
+            inner = calculus.total(summands(factor.argument), x)[0]
+            if abs(inner).max() < _NEARLY_STRAIGHT:
+                yield _replaced(factors, position, factor._replace(shape=PLAIN))
 
 
 class _Screen:
@@ -304,7 +314,7 @@ class Moves:
         if not self.grammar.ridges:
             yield from self._added([factors, *stems], *([gap, whole] if fitted else [gap]))
             yield from self._added([m for m in self._multipliers[:4] if m not in stems], gap)
-            for changed in (*stems, *_freed(factors)):
+            for changed in (*stems, *_freed(factors), *_straightened(factors, self.problem.points)):
                 yield _with_term(gap.terms, (), changed), whole.error
         for position, (shape, argument, power) in enumerate(factors):
             if fitted or shape != PLAIN or power < 0 or power % 1:

@@ -159,6 +159,7 @@ def _drop_outliers(batches: list[Batch], v: int, values: Array, smoothed: Array)
     for batch in batches:
         limit = np.maximum(gross, 9 * (a + b * np.square(batch.smooth[v])))
         far = batch.seen[v] & (np.square(batch.values[v] - batch.smooth[v]) > limit)
+        far &= (2 * far.sum(1) < batch.seen[v].sum(1))[:, None]  # Or else they are not lone.
         batch.seen[v] &= ~far
         count += int(far.sum())
     return count
