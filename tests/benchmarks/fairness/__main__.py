@@ -115,7 +115,7 @@ def audit():
     table(["ours, s", "fairlearn, s", "largest difference"], [[seconds, 50 * peer, difference]])
 
 
-def shortcut(build, seeds=(0,)):
+def shortcut(build, seeds=(1, 2, 3)):
     lines = []
     for seed in seeds:
         model, validation, test = build(seed)

@@ -11,6 +11,7 @@ import glasswork as gw
 from glasswork_fairness import membership
 from glasswork_fairness.evidence import Evidence, Rows
 from glasswork_fairness.objective import sigmoid
+from glasswork_fairness.smooth import Smooth
 from tests.plugins.fairness.cases import classifier, fitted, rows
 
 
@@ -40,6 +41,18 @@ def test_labels_prevail_where_the_model_knows_nothing_of_a_group():
     labelled = [decisions[y & (group == g)].mean() for g in (0, 1)]
     assert found.rates(decisions)[0] == pytest.approx(labelled, abs=0.02)
     assert found.shows_a_gap(found.rates(decisions))
+
+
+def test_a_move_that_is_picked_from_noise_is_discounted_and_a_real_one_is_not():
+    generator, group = np.random.default_rng(0), (np.arange(2000) % 20 == 0).astype(int)
+    smooth, claimed, left = Smooth(group, 2, np.ones((1, 2000)), taught=1500), [], []
+    for _ in range(100):
+        options = 0.2 * generator.normal(size=(30, 2000))
+        change = options[(options[:, :1500] @ group[:1500]).argmax()]
+        claimed.append(change[group == 1].mean())
+        left.append(claimed[-1] - smooth.optimism(change)[0, 1])
+    assert abs(np.mean(left)) < np.mean(claimed) / 4
+    assert smooth.optimism(0.2 * group) == pytest.approx(0, abs=1e-9)
 
 
 @pytest.mark.parametrize("method", ["bias_pruning", "bias_finetuning"])

@@ -5,6 +5,8 @@ import numpy as np
 from glasswork_fairness.groups import Floats, Ints
 from glasswork_fairness.objective import sigmoid
 
+_LUCK = 1.5  # Standard errors.
+
 
 class Smooth:
     """Eqs. 7.3 and 7.4, with each label replaced by its expectation.
@@ -23,6 +25,7 @@ class Smooth:
         self._sides = 2 * groups + (np.arange(len(groups)) >= taught)
         totals = self._sums(counted)
         self.parts = counted / self._spread(totals)
+        self._shares = totals[..., 0] / totals[..., 0].sum(1, keepdims=True)
         self._on_both = (totals > 0).all(-1)
 
     def _sums(self, values: Floats, rows: slice = slice(None)) -> Floats:
@@ -44,13 +47,17 @@ class Smooth:
     def optimism(self, change: Floats) -> Floats:
         """Give by how much a change of all rows' soft decisions overstates that of new rows.
 
-        It is shrunk towards zero where the two sides differ by no more than chance.
+        The two sides' difference measures that, but poorly for a small group. So it is shrunk
+        towards the part of a group's move that a search can get by luck alone.
         """
         means = self._sums(self.parts * change)
-        noise = self._sums((self.parts * (change - self._spread(means))) ** 2).sum(-1)
-        difference = (means[..., 0] - means[..., 1]) * self._on_both
-        trusted = difference**2 / (difference**2 + noise / 2 + 1e-12)
-        optimism: Floats = difference * trusted * self.taught / len(change)
+        noise = self._sums((self.parts * (change - self._spread(means))) ** 2) + 1e-24
+        taught, error = means[..., 0], np.sqrt(noise[..., 0])
+        move = taught - (self._shares * taught).sum(1, keepdims=True)
+        luck = _LUCK * error * np.tanh(move / error)
+        rest = (taught - means[..., 1] - luck) * self._on_both
+        trusted = rest**2 / (rest**2 + noise.sum(-1) / 2 + 1e-12)
+        optimism: Floats = (luck + rest * trusted) * self.taught / len(change)
         return optimism
 
 
