@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pandas as pd
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -25,6 +27,13 @@ def test_format_1_results_hold_a_model_and_its_explanations():
 def test_format_1_weights_go_into_a_base():
     saved = gw.load(SAVED / "weights-1.glass", base=models.Recurrent())
     assert_close(saved["model"].predict(torch.ones(1, 2, 3)), saved["output"])
+
+
+def test_format_1_table_columns_read_a_new_level_as_missing():
+    model = gw.load(SAVED / "table-1.glass")
+    rows = pd.DataFrame({"ward": ["south", None, "intensive"], "age": [60, 50, 50]})
+    with pytest.warns(UserWarning, match="no 'intensive' in column 'ward'"):
+        assert model.predict(rows).tolist() == [[1, -0.5, 0.5], [0, 0, 0], [0, 0, 0]]
 
 
 def test_shards_and_their_summary():

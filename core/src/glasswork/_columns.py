@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from typing import TYPE_CHECKING, Any, Self, TypeGuard
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeGuard
 
 import attrs
 import numpy as np
@@ -82,23 +82,24 @@ class Columns:
         else:
             parsed = pd.to_numeric(pd.Series(distinct, dtype=object), errors="coerce")
             numbers = parsed.to_numpy(float, na_value=np.nan)
-        for wrong in np.flatnonzero(np.isnan(numbers)):
-            rows = column.index[own == wrong]
-            if plain(cell := distinct[wrong]) != "" and (
-                advice := self._refusal(name, cell, len(rows), len(column))
-            ):
-                known = listing(map(repr, levels)) if levels else "numbers"
-                raise DataError(
-                    f"Column {name!r} holds {cell!r} in row {rows[0]}; the model knows only "
-                    f"{known} there. {advice}"
-                )
+        if unread := [i for i in np.flatnonzero(np.isnan(numbers)) if plain(distinct[i]) != ""]:
+            self._unread(name, column[np.isin(own, unread)], len(column))
         return np.append(numbers, np.nan)[own]
 
-    def _refusal(self, name: str, cell: Any, times: int, rows: int) -> str | None:
-        """Say what to do about a cell that is no level or number. None reads it as missing."""
+    def _unread(self, name: str, cells: "pd.Series[Any]", rows: int) -> None:
+        """Refuse the cells of a column that are no level or number, or return to make them gaps."""
+        advice = "For categories, give gw.wrap the training rows as reference=."
         if self.levels.get(name):
-            return "If the model can take it, give gw.wrap a reference= that holds it too."
-        return "For categories, give gw.wrap the training rows as reference=."
+            advice = "If the model can take it, give gw.wrap a reference= that holds it too."
+        self._refuse(name, cells, advice)
+
+    def _refuse(self, name: str, cells: "pd.Series[Any]", advice: str) -> NoReturn:
+        row, cell = next(iter(cells.items()))
+        known = listing(map(repr, self.levels.get(name, ()))) or "numbers"
+        raise DataError(
+            f"Column {name!r} holds {cell!r} in row {row}; the model knows only {known} there. "
+            + advice
+        )
 
     def decode(self, matrix: Tensor) -> "pd.DataFrame":
         """Turn the (N, columns) matrix back into a data frame."""

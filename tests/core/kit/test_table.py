@@ -21,11 +21,32 @@ def fitted():
 @pytest.mark.parametrize(("column", "level"), [("sex", "diverse"), ("site", "s11")])
 def test_a_rare_new_level_is_read_as_missing_and_named(column, level, tmp_path):
     gw.save(fitted(), tmp_path / "model.glass")
-    model, test, blank = gw.load(tmp_path / "model.glass"), TRAIN.copy(), TRAIN.copy()
+    test, blank = TRAIN.copy(), TRAIN.copy()
     test.loc[3, column], blank.loc[3, column] = level, None
     for rows in (slice(None), slice(3, 4)):
+        model = gw.load(tmp_path / "model.glass")
         with pytest.warns(UserWarning, match=f"no {level!r} in column {column!r}"):
             assert_close(model.predict(test[rows]), model.predict(blank[rows]))
+
+
+def test_a_new_level_is_named_once_for_all_batches():
+    model, test = fitted(), pd.concat([TRAIN] * 3, ignore_index=True)
+    test.loc[::20, "sex"] = "diverse"
+    with pytest.warns(UserWarning, match="no 'diverse'") as caught:
+        assert len(list(model.batches(test, 20))) == 6
+    assert len(caught) == 1
+
+
+def test_among_many_levels_a_new_one_may_resemble_another():
+    codes = [f"Possession of {a}{b}ine" for a in "abcdefgh" for b in "abcdefgh"]
+    columns = kit.TableEncoder.columns_of(pd.DataFrame({"charge": codes[2:]}))
+    with pytest.warns(UserWarning, match="no 'Possession of aaine', 'Possession of abine' in"):
+        assert columns.encode(pd.DataFrame({"charge": codes})).isnan().sum() == 2
+
+
+def test_a_recoding_into_many_rare_levels_is_refused():
+    with pytest.raises(gw.DataError, match="Spell it as in the training rows"):
+        fitted().prepare(TRAIN.assign(site=[f"hospital {n}" for n in range(40)]))
 
 
 @pytest.mark.parametrize("cells", [["F"], ["femal"], ["fmale"], [1], ["male", *["woman"] * 4]])
@@ -64,3 +85,10 @@ def test_an_outcome_is_found_in_another_unit_or_coding(rows):
     for name, column in {"time": (days / 30.4).round(decimals=1), "event": dead + 1}.items():
         with pytest.raises(gw.DataError, match=f"'other' is the {name}"):
             check(column)
+
+
+def test_a_regression_may_be_linear_in_a_column_but_not_equal_to_it():
+    matrix, columns = torch.randn(50, 1), gw.Columns(("dose",))
+    kit.check_table(matrix, columns, {"target": 2 * matrix[:, 0]})
+    with pytest.raises(gw.DataError, match="'dose' is the target"):
+        kit.check_table(matrix, columns, {"target": matrix[:, 0].double()})

@@ -4,7 +4,7 @@ import difflib
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 import numpy as np
@@ -14,8 +14,12 @@ from torch import Tensor, nn
 import glasswork as gw
 from glasswork._rows import plain
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _TELLING_ROWS, _TELLING_CASES = 30, 5  # With fewer, a column may equal an outcome by chance.
-_RARE_ROWS, _RARE_SHARE = 3, 0.1  # A new level that passes both is a change of coding.
+_RARE_ROWS, _RARE_SHARE = 3, 0.1  # New levels that pass both are a change of coding.
+_MANY_LEVELS = 50  # Among more, such as diagnoses, a new level often resembles a known one.
 _FEW_NUMBERS = 10
 _SAME = 0.9999  # The correlation of an outcome with itself in another coding or unit, rounded.
 _DIGITS, _NUMBER = re.compile(r"\d+"), re.compile(r"-?\d+([.,]\d+)?")
@@ -26,20 +30,30 @@ _DIGITS, _NUMBER = re.compile(r"\d+"), re.compile(r"-?\d+([.,]\d+)?")
 class TableColumns(gw.Columns):
     """The columns of a `TableEncoder`. It has learnt nothing of a new level, so that is a gap."""
 
-    def _refusal(self, name: str, cell: Any, times: int, rows: int) -> str | None:
+    _told: set[tuple[str, Any]] = attrs.field(factory=set, init=False, eq=False, repr=False)
+
+    def _unread(self, name: str, cells: "pd.Series[Any]", rows: int) -> None:
         if not (levels := self.levels.get(name)):
-            return "Give a number, or leave the cell empty."
-        if times > max(_RARE_ROWS, _RARE_SHARE * rows) or _respelt(cell, levels):
-            return "Spell it as in the training rows. If it is a new level, leave the cell empty."
-        note = f"The training rows had no {cell!r} in column {name!r}, so it is read as missing."
-        warnings.warn(note, stacklevel=1)
-        return None
+            self._refuse(name, cells, "Give a number, or leave the cell empty.")
+        advice = "Spell it as in the training rows. If it is a new level, leave the cell empty."
+        if len(cells) > max(_RARE_ROWS, _RARE_SHARE * rows):
+            self._refuse(name, cells, advice)
+        new = [cell for cell in cells.unique().tolist() if (name, cell) not in self._told]
+        if slips := [cell for cell in new if _respelt(cell, levels)]:
+            self._refuse(name, cells[cells.isin(slips)], advice)
+        if new:
+            shown = gw.listing(map(repr, new), 5)
+            note = f"The training rows had no {shown} in column {name!r}. That is read as missing."
+            warnings.warn(note, stacklevel=1)
+            self._told.update((name, cell) for cell in new)
 
 
 def _respelt(cell: Any, levels: tuple[Any, ...]) -> bool:
     """Tell whether a cell may stand for a level: as a code, an abbreviation or a slip."""
     if isinstance(cell, str) != isinstance(levels[0], str):
         return True
+    if len(levels) > _MANY_LEVELS:
+        return False
     new, *known = (plain(str(text)) for text in (cell, *levels))
     known = [level for level in known if _DIGITS.findall(level) == _DIGITS.findall(new)]
     short = any(level.startswith(new.rstrip(".")) or level == new[0] for level in known)
@@ -180,20 +194,21 @@ def check_table(
         known = codes.to(matrix.device, torch.float64)[rows]
         if len(known) < _TELLING_ROWS or (known != known.median()).sum() < _TELLING_CASES:
             continue
+        exact = name == "target" and len(known.unique()) > 2
         for cells, fault in ((matrix, "is"), (matrix.isnan(), "is filled or empty by")):
-            alike = torch.cat([_correlation(part[rows], known) for part in cells.split(32, 1)])
-            if name == "target" and len(known.unique()) > 2:
-                alike *= (cells[rows] == known.to(matrix)[:, None]).all(0)
-            if len(same := (alike.abs() > _SAME).nonzero()):
+            alike = [_alike(part[rows], known, exact) for part in cells.split(32, 1)]
+            if len(same := torch.cat(alike).nonzero()):
                 column = columns.names[int(same[0])]
                 raise gw.DataError(f"Column {column!r} {fault} the {name} itself. Drop it from x.")
 
 
-def _correlation(cells: Tensor, codes: Tensor) -> Tensor:
-    """Correlate each of (N, columns) with (N,) codes. One that is constant or has gaps is NaN."""
+def _alike(cells: Tensor, codes: Tensor, exact: bool) -> Tensor:
+    """Tell which of (N, columns) equal the (N,) codes, or else are linear in them."""
+    if exact:
+        return (cells == codes.to(torch.result_type(cells, 0.0))[:, None]).all(0)
     cells, codes = cells.double() - cells[0].double(), codes - codes.mean()
     cells -= cells.mean(0)
-    return codes @ cells / (cells.square_().sum(0) * (codes @ codes)).sqrt()
+    return (codes @ cells).abs() > _SAME * (cells.square_().sum(0) * (codes @ codes)).sqrt()
 
 
 def read(rows: Any, columns: gw.Columns) -> Tensor:
