@@ -122,8 +122,21 @@ def test_a_name_for_values_and_a_series_for_a_row_are_explained():
 
 def test_a_subject_is_the_same_however_it_is_typed():
     data = gw.Data(torch.zeros(6, 1), subject=pd.Series(["P1", "p1 ", "P2", 7, 7.0, "7"]))
-    assert data.subjects().tolist() == [1, 1, 2, 0, 0, 0]
+    with pytest.warns(UserWarning, match=r"so 'p1 ' is 'P1'\. "):
+        assert data.subjects().tolist() == [1, 1, 2, 0, 0, 0]
     assert kit.subject_keys(data)[3:4] == kit.subject_keys(gw.Data([[0]], subject=[7.0]))
+
+
+def test_subjects_of_a_category_differ_by_letter_case():
+    subject = pd.Series(["aB3", "Ab3", "aB3"], dtype="category")
+    assert gw.Data(torch.zeros(3, 1), subject=subject).subjects().tolist() == [1, 0, 1]
+
+
+@given(st.lists(st.text("abAB_", min_size=1), min_size=1, unique_by=str.lower), st.integers(1, 2))
+def test_subjects_keep_the_order_on_which_a_seeds_split_depends(names, columns):
+    subject = np.array([names[::-1], names][:columns]).T
+    expected = np.unique(subject, axis=0, return_inverse=True)[1].ravel()
+    assert (gw.Data(torch.zeros(len(names), 1), subject=subject).subjects() == expected).all()
 
 
 def test_wrong_selections_of_rows_are_refused():

@@ -1,6 +1,7 @@
 """Inputs with their labels."""
 
 import functools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from glasswork._errors import DataError, SettingsError, unknown
-from glasswork._rows import Stream, as_array, is_raw, join, keys, length, select
+from glasswork._errors import DataError, SettingsError, listing, unknown
+from glasswork._rows import Stream, as_array, is_raw, join, keys, length, plain, select
 
 LABELS = ("y", "concepts", "protected", "time", "event", "subject")
 _ROLES = ("x", *LABELS, "ids")
@@ -240,7 +241,16 @@ class Data:
 
     def subjects(self) -> NDArray[np.int64]:
         """Number the subjects from 0, for each row. Without `subject`, each row is its own."""
-        return _codes(self.get("subject")) if self.has("subject") else np.arange(len(self))
+        if not self.has("subject"):
+            return np.arange(len(self))
+        codes, merged = _codes(self.get("subject"))
+        if merged:
+            warnings.warn(
+                f"Letter case does not tell subjects apart, so {listing(merged, 3)}. If it should, "
+                "say so with .astype('category').",
+                stacklevel=1,
+            )
+        return codes
 
     def hold_out(
         self, fraction: float = 0.2, *, seed: int = 0, stratify: Any = None
@@ -255,7 +265,7 @@ class Data:
         if not 0 <= fraction <= 1:
             raise SettingsError(f"fraction must lie between 0 and 1, not {fraction}.")
         subjects = self.subjects()
-        if stratify is not None and len(strata := _codes(stratify)) != len(subjects):
+        if stratify is not None and len(strata := _codes(stratify)[0]) != len(subjects):
             raise DataError(f"stratify= takes a label for each of the {len(subjects)} rows.")
         first = np.unique(subjects, return_index=True)[1]
         if len(first) < 2:
@@ -268,8 +278,21 @@ class Data:
         return self.take(~chosen), self.take(chosen)
 
 
-def _codes(values: Any) -> NDArray[np.int64]:
-    """Number the distinct rows of one column or several."""
-    array = as_array(values)
-    array = keys(array) if array.dtype.kind in "OU" else array
-    return np.unique(array, axis=0 if array.ndim > 1 else None, return_inverse=True)[1].reshape(-1)
+def _codes(values: Any) -> tuple[NDArray[np.int64], list[str]]:
+    """Number the distinct rows of one column or several, and say which differed in letter case.
+
+    The numbers follow the order of the texts as written, on which each seed's split depends.
+    """
+    array, merged = as_array(values), []
+    if array.dtype.kind in "OU":
+        cells = array.ravel()
+        texts, first, own = np.unique(cells.astype(str), return_index=True, return_inverse=True)
+        if str(getattr(values, "dtype", "")) != "category":
+            _, lowest, group = np.unique(keys(cells[first]), return_index=True, return_inverse=True)
+            own, moved = lowest[group][own], lowest[group] != np.arange(len(texts))
+            pairs = zip(texts[moved].tolist(), texts[lowest[group][moved]].tolist(), strict=True)
+            cased = ((a, b) for a, b in pairs if a.strip() != b.strip() and plain(a) == plain(b))
+            merged = [f"{a!r} is {b!r}" for a, b in cased]
+        array = own.reshape(array.shape)
+    codes = np.unique(array, axis=0 if array.ndim > 1 else None, return_inverse=True)[1]
+    return codes.reshape(-1), merged
