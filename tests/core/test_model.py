@@ -336,6 +336,7 @@ def test_batch_statistics_never_mix_rows():
     with pytest.raises(gw.ModelError, match="batch_size=1"):
         gw.wrap(net).predict(x)
     assert_close(gw.wrap(net, batch_size=1).predict(x)[1:], net(x[1:]))
+    assert_close(gw.wrap(nn.Identity(), preprocess=net, batch_size=1).predict(x)[1:], net(x[1:]))
 
 
 def test_other_frames_of_a_call_are_matched_to_the_first_by_name():
@@ -352,3 +353,16 @@ def test_other_frames_of_a_call_are_matched_to_the_first_by_name():
 
     edited = gw.edit(Keep, net, frame, validation=turned)
     assert_close(edited.predict(turned), gw.wrap(net).predict(frame))
+
+
+def test_a_method_may_keep_a_frames_dates_from_the_model():
+    frame = pd.DataFrame({"a": [1.0, 2.0], "seen": pd.date_range("2024", periods=2)})
+
+    @attrs.frozen(kw_only=True)
+    class Keep(gw.Editor):
+        name = "keep"
+
+        def edit(self, model, data):
+            return model
+
+    assert gw.edit(Keep, nn.Linear(1, 1), frame).columns is None

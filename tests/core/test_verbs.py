@@ -129,3 +129,36 @@ def test_an_executor_gives_the_same_results():
     runs = (pipeline.run(module, fit=data, explain=data, executor=e) for e in (None, executor))
     assert_same(*map(dict, runs))
     assert executor.pieces == 3 + 1 + 2
+
+
+@pytest.mark.parametrize("classes", [[1, 2, 3], [1.0, 2.0, 3.0], [1, 2, "other"], [0, -1, 1]])
+def test_a_number_that_names_one_class_and_places_another_is_refused(classes):
+    model, x = gw.wrap(models.mlp(), classes=classes), torch.randn(2, 6)
+    for settings in ({"target": 1}, {"targets": [1]}, {"target": np.array([1, 1])}):
+        with pytest.raises(gw.SettingsError, match=r"both the name .* 'class 1"):
+            gw.explain("scaled", model, x, **settings)
+    for position, name in enumerate(model.classes):
+        for target in (name, f"class {name}", np.array([name, name])):
+            assert gw.explain("scaled", model, x, target=target).target.tolist() == [position] * 2
+    assert gw.explain("scaled", model, x, targets="all").labels[0] == list(model.classes)
+
+
+@pytest.mark.parametrize(
+    ("classes", "target", "label"),
+    [
+        ([0, 1, 2], 1, "1"),
+        ([0, 1, 2], -1, "2"),
+        ([1, 2, 3], 3, "3"),
+        ([10, 20, 30], 1, "20"),
+        ([10, 20, 30], 10, "10"),
+        (["1", "the", "cat"], 1, "the"),
+    ],
+)
+def test_a_number_with_one_reading_is_taken(classes, target, label):
+    model = gw.wrap(models.mlp(), classes=classes)
+    assert gw.explain("scaled", model, torch.randn(1, 6), target=target).labels == [[label]]
+
+
+def test_only_the_class_axis_has_names():
+    model, data = gw.wrap(nn.Identity(), classes=[1, 2, 3]), gw.Data(torch.randn(1, 4, 3))
+    assert gw.Target.resolve(model, data, (1, 3)).labels() == [["3 at 1"]]

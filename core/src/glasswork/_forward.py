@@ -88,6 +88,9 @@ def _accepts(forward: Any, positional: int, keywords: tuple[str, ...]) -> bool:
     return True
 
 
+_UNSET = types.CellType()  # A variable that is assigned only after the function is made.
+
+
 class Function(nn.Module):
     """A plain callable as a module. The modules that it closes over become its layers."""
 
@@ -99,9 +102,7 @@ class Function(nn.Module):
             code, cells = function.__code__, function.__closure__ or ()
             held = {name: function.__globals__.get(name) for name in code.co_names}
             for name, cell in zip(code.co_freevars, cells, strict=True):
-                held[name] = (
-                    None if cell == types.CellType() else cell.cell_contents
-                )  # Not yet set.
+                held[name] = None if cell == _UNSET else cell.cell_contents
         for name, value in held.items():
             if isinstance(value, nn.Module):
                 self._modules[name] = value

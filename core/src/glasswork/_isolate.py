@@ -53,10 +53,11 @@ def view(module: nn.Module, *, gradients: bool = False, batched: bool = True) ->
             del state["training"]
             twin.eval()
         elif isinstance(twin, _BatchNorm):
-            if batched and state["_buffers"]["running_mean"] is None:
+            if batched and twin.running_mean is None:
                 raise ModelError(
                     "A BatchNorm layer keeps no running statistics, so a row's output depends on "
-                    "the other rows. To run each alone, use gw.wrap(model, batch_size=1)."
+                    "the other rows. To run each image or series alone, use gw.wrap(model, "
+                    "batch_size=1). A table's model must be trained with track_running_stats=True."
                 )
         elif isinstance(twin, nn.RNNBase):
             # cuDNN has no backward pass in eval mode; without dropout the two modes are the same.

@@ -90,7 +90,7 @@ class Model:
         trains, batched = self._role == "trainable", self.batch_size != 1
         module = _isolate.view(self.module, gradients=trains, batched=batched)
         inside = self.transform
-        inside = _isolate.view(inside) if isinstance(inside, nn.Module) else inside
+        inside = _isolate.view(inside, batched=batched) if isinstance(inside, nn.Module) else inside
         return attrs.evolve(self, module=module, transform=inside, role="view")
 
     def copy(self, device: str | torch.device | None = None) -> Self:

@@ -1,6 +1,7 @@
 """Which number of a model's output is explained."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from glasswork._model import Model
 from glasswork._outputs import Output
 
 _MOST_TARGETS = 1000
+_WHOLE = re.compile(r"([+-]?\d{1,18})(\.0*)?")
 
 
 @attrs.frozen(eq=False)
@@ -51,7 +53,7 @@ class Target:
         Args:
             model: The model that is explained.
             data: The batch.
-            target: None for the predicted class; a class's number or name; a tuple that indexes a
+            target: None for the predicted class; a class's position or name; a tuple that indexes a
                 row with several axes; a list or array with one of these for each row; or another
                 Model, for the class that it predicts.
             targets: Several targets for all rows, or `"all"`.
@@ -80,14 +82,16 @@ class Target:
         if target is None and targets is None:
             return made(start + _predicted(spec, scores, start))
 
+        find = functools.partial(_flat, spec=spec, numbered=_numbered(spec.classes or ()))
+
         def place(one: Any, offset: Any) -> Any:
             if isinstance(one, tuple):
-                return _flat(one, shape, spec) + 0 * offset
-            return _flat((one,), shape if len(shape) > 2 else shape[-1:], spec) + offset
+                return find(one, shape) + 0 * offset
+            return find((one,), shape if len(shape) > 2 else shape[-1:]) + offset
 
         if targets is not None:
             if isinstance(targets, str) and targets == "all":
-                targets = range(shape[-1])
+                targets, find = range(shape[-1]), functools.partial(find, numbered={})
             if isinstance(targets, str) or not np.iterable(targets):
                 raise SettingsError(f"targets must be a list or 'all', but is {targets!r}.")
             if not 0 < len(targets) <= _MOST_TARGETS:
@@ -189,16 +193,35 @@ def _predicted(spec: Output, scores: Tensor, start: Tensor) -> Tensor:
     return scores.flatten(1).gather(1, columns).argmax(1, keepdim=True)
 
 
-def _flat(index: tuple[Any, ...], shape: tuple[int, ...], spec: Output) -> int:
+@functools.lru_cache(8)
+def _numbered(classes: tuple[str, ...]) -> dict[int, int]:
+    """Give the positions of classes named by whole numbers, unless few are, as in a vocabulary."""
+    found = {int(m[1]): i for i, name in enumerate(classes) if (m := _WHOLE.fullmatch(name))}
+    return found if 2 * len(found) >= len(classes) else {}
+
+
+def _flat(
+    index: tuple[Any, ...], shape: tuple[int, ...], spec: Output, numbered: dict[int, int]
+) -> int:
     if len(index) != len(shape):
         raise SettingsError(f"target {index} does not index an output of shape {shape}.")
-    flat = 0
-    for given, size in zip(index, shape, strict=True):
+    flat, names, class_axis = 0, spec.classes or (), 0 if len(shape) > 2 else len(shape) - 1
+    for axis, (given, size) in enumerate(zip(index, shape, strict=True)):
         one = given.item() if hasattr(given, "item") else given
-        if isinstance(one, str):
-            names = spec.classes or ()
+        if axis == class_axis and isinstance(one, int | float) and one in numbered:
+            one, named = int(one), numbered[int(one)]
+            if -size <= one < size and one % size != named:
+                raise SettingsError(
+                    f"target {one} is both the name of a class and the position of class "
+                    f"{names[one]}. Give a name as text: 'class {names[named]}' or "
+                    f"'class {names[one]}'. For an array of labels, use .astype(str)."
+                )
+            one = named
+        elif isinstance(one, str):
             found = [i for i, name in enumerate(names) if name == one] or [
-                i for i, name in enumerate(names) if one.lower() in name.lower().split(", ")
+                i
+                for i, name in enumerate(names)
+                if one.lower() in (f"class {name.lower()}", *name.lower().split(", "))
             ]
             if len(found) > 1:
                 raise SettingsError(f"Classes {listing(found)} are all called {one!r}. Choose one.")

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 import attrs
@@ -13,7 +13,7 @@ from glasswork import tree
 from glasswork._batching import gathered
 from glasswork._columns import Columns, is_frame
 from glasswork._data import Data
-from glasswork._errors import PluginError
+from glasswork._errors import DataError, PluginError
 from glasswork._executors import Executor, mapped
 from glasswork._methods import Editor, Explainer, Family, Method
 from glasswork._model import Model, usable
@@ -165,9 +165,11 @@ def _checked(method: Method, data: Any, validation: Any) -> Data:
 
 def _named(method: Method, model: Model, data: Data) -> Model:
     """Give a model without column names those of a numeric frame."""
-    if not method.tabular or model.columns or not is_frame(data.x):
-        return model
-    return model if (own := Columns.of(data.x)).levels else model.replace(columns=own)
+    if method.tabular and not model.columns and is_frame(data.x):
+        with suppress(DataError):  # Such as for dates, which the method may keep from the model.
+            if not (own := Columns.of(data.x)).levels:
+                return model.replace(columns=own)
+    return model
 
 
 def _returned(method: Method, value: object, wanted: type[T]) -> T:

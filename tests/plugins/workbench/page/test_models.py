@@ -342,3 +342,10 @@ def test_a_gpu_gives_the_cpus_answers(table):
         )
         assert client.rank(case, {})[0]["concept"] == table.rank(expected, {})[0]["concept"]
         assert client.locate(0, [ROW])[0]["views"]
+
+
+def test_concepts_may_be_named_by_numbers():
+    with served(subjects.bare(("1", "2"))) as client:
+        for column in (0, 1):
+            (part,) = client.locate(column, [["1", "2", "3"]])
+            assert part["views"][0]["cells"]

@@ -48,6 +48,8 @@ def _installed() -> set[str]:
 def _part(subject: Subject, one: Input, x: Any, column: int) -> dict[str, Any]:
     """Show the first method that works on a modality and finds something."""
     key, tensor = _main_tensor(one, x)
+    view = subject.concept_view(x)
+    target = view.classes[column] if view.classes else column  # Concepts may be named 1, 2, 3.
     problem = "The model's estimate does not depend on this input here."
     for method, settings in _methods(subject, one, tensor):
         if method not in _installed():
@@ -55,7 +57,7 @@ def _part(subject: Subject, one: Input, x: Any, column: int) -> dict[str, Any]:
         if key and method != "grad_cam":
             settings["inputs"] = key
         try:
-            found: Any = gw.explain(method, subject.concept_view(x), x, target=column, **settings)
+            found: Any = gw.explain(method, view, x, target=target, **settings)
         except gw.GlassworkError as error:
             problem = str(error)
             continue
