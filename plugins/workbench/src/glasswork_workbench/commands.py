@@ -73,10 +73,13 @@ def verb(name: str, arguments: Sequence[str]) -> None:
         models = Models(out.files())
         job, further = _job(info, parser, parsed, models)
         loaded = job.load()
-        with _executor(parsed.executor, models) as executor:
-            results = (_explain if name == "explain" else _make)(loaded, further, executor)
-        named = gw.Results(dict(zip(job.steps, results, strict=True)))
-        out.write(named, None if results[1:] else results[0], _export(results[0], loaded))
+        finished: dict[str, Any] = {}
+        with out.rescuing(finished), _executor(parsed.executor, models) as executor:
+            work = (_explain if name == "explain" else _make)(loaded, further, executor)
+            for step, result in zip(job.steps, work, strict=True):
+                finished[step] = result
+        first, *others = finished.values()
+        out.write(gw.Results(finished), None if others else first, _export(first, loaded))
 
 
 def _job(
@@ -145,7 +148,7 @@ def _in_options(parser: Parser) -> Iterator[None]:
         raise gw.GlassworkError(reworded(str(error), parser.flags)) from error
 
 
-def _make(loaded: Loaded, further: Any, executor: gw.Executor | None) -> list[Any]:
+def _make(loaded: Loaded, further: Any, executor: gw.Executor | None) -> Iterator[Any]:
     """Fit or edit, and then explain if asked to."""
     method, *explainers = loaded.methods.values()
     rows, validation = loaded.data["fit"], loaded.data.get("validation")
@@ -155,10 +158,11 @@ def _make(loaded: Loaded, further: Any, executor: gw.Executor | None) -> list[An
         )
     else:
         model = gw.edit(method, loaded.model, rows, validation=validation, executor=executor)
+    yield model
     if explainers and further.test is None:
         say("The explanation is of the rows that made the model. For others, give --test.")
-    rows = loaded.data["explain"]
-    return [model, *(gw.explain(each, model, rows, executor=executor) for each in explainers)]
+    for explainer in explainers:
+        yield gw.explain(explainer, model, loaded.data["explain"], executor=executor)
 
 
 def _explain(loaded: Loaded, further: Explaining, executor: gw.Executor | None) -> list[Any]:
@@ -193,7 +197,7 @@ def run(arguments: Sequence[str]) -> None:
     if out.weights is not None and not (edits and job.model):
         raise gw.SettingsError("--weights-out needs a [model] and an edit step.")
     loaded = job.load()
-    with _executor(parsed.executor, Models(job.models.files)) as executor:
+    with out.rescuing({}), _executor(parsed.executor, Models(job.models.files)) as executor:
         results = pipeline_file.run(job, loaded, executor)
     out.write(results, export=_export(results[edits[-1]], loaded) if edits else None)
 

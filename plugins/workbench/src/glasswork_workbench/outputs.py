@@ -3,7 +3,8 @@
 import argparse
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -74,6 +75,25 @@ class Outputs:
                 )
         return Files(self.saved, self.report, self.table, self.weights)
 
+    @contextlib.contextmanager
+    def rescuing(self, finished: Mapping[str, Any]) -> Iterator[None]:
+        """After a failure, save the steps that have `finished` by then, if one made a model.
+
+        They get a new name, so an earlier result stays, and none passes for a complete one.
+        """
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            kept = {**finished, **(getattr(error, "results", None) or {})}
+            if self.saved and any(isinstance(value, gw.Model) for value in kept.values()):
+                stem = self.saved.with_suffix("")
+                names = (Path(f"{stem}.partial-{n}.glass") for n in itertools.count(1))
+                path = next(name for name in names if not name.exists())
+                with contextlib.suppress(gw.GlassworkError):  # The first failure is the news.
+                    gw.save(gw.Results(kept), path)
+                    say(f"Kept {gw.listing(kept)} in {path}.")
+            raise
+
     def write(
         self, results: gw.Results, value: Any = None, export: Callable[[], Any] | None = None
     ) -> None:
@@ -90,15 +110,16 @@ class Outputs:
         if self.report is not None:
             writers[self.report] = results.report
         refusal = None
-        try:
-            if self.weights is not None and export is not None:
-                writers[self.weights] = functools.partial(weights.write, export(), self.weights)
-            if self.table is not None:
-                writers[self.table] = _table_writer(explanations(results), self.table)
-        except gw.GlassworkError as error:  # That must not cost the result of a long run.
-            refusal = error
-        if writers:
+        with self.rescuing(results):
+            try:
+                if self.weights is not None and export is not None:
+                    writers[self.weights] = functools.partial(weights.write, export(), self.weights)
+                if self.table is not None:
+                    writers[self.table] = _table_writer(explanations(results), self.table)
+            except gw.GlassworkError as error:  # That must not cost the result of a long run.
+                refusal = error
             write_all(writers)
+        if writers:
             for result in explanations(results).values():
                 _summarise(result)
             say(f"Wrote {gw.listing(writers)}.")

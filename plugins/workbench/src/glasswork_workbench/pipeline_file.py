@@ -105,4 +105,4 @@ def run(job: Job, loaded: Loaded, executor: gw.Executor | None) -> gw.Results:
     try:
         return pipeline.run(loaded.model, executor=executor, **parts)
     except gw.PipelineError as error:
-        raise gw.PipelineError(str(error).partition(" (This error's")[0]) from error
+        raise gw.PipelineError(str(error).partition(" (This error's")[0], error.results) from error

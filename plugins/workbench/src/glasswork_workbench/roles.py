@@ -174,8 +174,12 @@ def _inputs(
             raise gw.SettingsError(f"{gw.listing(both)} cannot be both an input and {role}.")
     extra = known is not None and (use.whole or use.side == "any") and not roles.x
     free = [name for name in free if name not in own]
-    free = _without_ids(table, chosen, free, ask=(extra and use.whole) or not names)
-    if not (names := names or free):
+    if roles.x and not fixed:  # Nor does a * take in an identifier.
+        kept = set(_without_ids(table, chosen, [n for n in names if key(n) not in named]))
+        names = [name for name in names if name in kept or key(name) in named]
+    guessed = not (fixed or roles.x)
+    free = _without_ids(table, chosen, free, ask=(extra and use.whole) or guessed)
+    if not (names := free if guessed else names):
         raise gw.DataError(f"{table.path} has no column left for the inputs.")
     levels = known.levels if known else _levels(like)
     kind: Any = "number" if known or is_bare(use.model) else "any"
@@ -200,18 +204,25 @@ def _without_ids(
     kept, wary = [], ask and (chosen["y"] or chosen["event"])  # A series may count its steps.
     for name in names:
         words = key(_WORD_START.sub(" ", name))  # As in StudyID.
-        if _IDENTIFIER.fullmatch(words) and table.column(name, "unused").dtype.kind != "M":
-            if table.written(name).is_unique:
+        advice = f"or in --drop. If it is an input, give --x '*,{name}'."
+        if (
+            _IDENTIFIER.fullmatch(words)
+            and (kind := table.column(name, "unused").dtype.kind) != "M"
+        ):
+            cells = table.written(name)
+            measured = kind == "f" and cells.str.contains(r"[.,]\d*[1-9]").any()  # As an AoID is.
+            if cells.is_unique and not (measured and ask):
+                if ask and chosen["ids"]:
+                    say(f"Left out {name!r}, which looks like an identifier.")
                 chosen["ids"] = chosen["ids"] or [name]
             elif ask:
                 raise gw.DataError(
-                    f"Column {name!r} looks like an identifier, and repeats. Give it as --subject "
-                    "if it marks one patient or run, or else in --drop or --x."
+                    f"Column {name!r} is named like an identifier, but repeats or has fractions. "
+                    f"Give it as --subject if it marks one patient or run, {advice}"
                 )
         elif wary and _PERHAPS_IDENTIFIER.fullmatch(words) and _numbers_rows(table.written(name)):
             raise gw.DataError(
-                f"Column {name!r} seems to number the rows. Give it as --ids or --subject, or in "
-                "--drop. If it is a measurement, give --x '*' to take all columns."
+                f"Column {name!r} seems to number the rows. Give it as --ids or --subject, {advice}"
             )
         else:
             kept.append(name)

@@ -23,6 +23,8 @@ _PHRASES = {
     "Drop it from x.": "Leave it out with --drop.",
     "Convert it to numbers or drop it.": "Convert it to numbers, or leave it out with --drop.",
     "use, say, .dt.days.": "name the column of start dates with --since.",
+    "say so with .astype('category').": "give the column as --categorical.",
+    " For an array of labels, use .astype(str).": "",
     "Build one and pass it:": "Name the model that it was made from with",
     "Wrap the module as before and pass it:": "Give the same --preprocess, and",
 }

@@ -67,7 +67,26 @@ def test_what_may_number_the_rows_is_asked_about(read):
     with pytest.raises(gw.DataError, match="'US_Number' seems to number"):
         read(text, y=("ill",))
     assert list(read(text, y=("ill",), ids="US_Number").x) == ["NO", "node number"]
-    assert list(read(text, y=("ill",), x=("*",)).x) == ["US_Number", "NO", "node number"]
+    assert list(read(text, y=("ill",), x=("*", "US_Number")).x) == list(read(text).x)[:3]
+
+
+def test_a_star_takes_no_identifier_in(read):
+    text = "id,MRN,a\n5,7,1\n6,8,2\n"
+    assert list(read(text, x=("*",)).x) == ["a"]
+    assert list(read(text, x=("*", "mrn")).x) == ["MRN", "a"]
+
+
+def test_no_column_is_left_out_in_silence(read, capsys):
+    with pytest.raises(gw.DataError, match=r"--x '\*,AoID'"):
+        read("AoID,a\n2.9,1\n3.1,2\n")
+    assert list(read("id,case number,a\n5,70,1\n6,85,2\n").x) == ["a"]
+    assert "Left out 'case number'" in capsys.readouterr().out
+
+
+def test_categorical_keeps_subjects_apart(read):
+    text, roles = "code,a\naB,1\nAb,2\n", {"subject": "code"}
+    assert read(text, **roles).subjects().tolist() == [0, 0]
+    assert read(text, categorical=("code",), **roles).subjects().tolist() == [1, 0]
 
 
 def test_a_star_takes_no_label_in(read):
@@ -95,6 +114,16 @@ def test_advice_names_the_option(shell):
     assert "--x" in shell.fails("explain saliency nets:linear rows.csv --drop c")
     Path("c.csv").write_text("a,time,event\n" + "".join(f"{n},{n},1\n" for n in range(1, 40)))
     assert "--drop" in shell.fails("fit vadesc c.csv")
+    codes = [*range(100, 112), *["V45"] * 28]
+    Path("c.csv").write_text("icd,y\n" + "".join(f"{c},{n % 2}\n" for n, c in enumerate(codes)))
+    assert "as --categorical" in shell.fails("fit senn c.csv")
+
+
+def test_a_class_that_is_named_by_a_number(shell):
+    line = "explain saliency nets:linear rows.csv --classes 1,2 --no-report --target"
+    assert "'class 1' or 'class 2'" in shell.fails(f"{line} 1")
+    shell(f"{line} 'class 1'")
+    assert gw.load("saliency.glass").labels == [["1"], ["1"]]
 
 
 def test_the_event_is_never_guessed(read, shell):

@@ -246,3 +246,26 @@ def test_the_gpu_gives_the_same(shell):
     shell(f"{EXPLAIN} --no-report --out gpu.glass --device cuda")
     shell(f"{EXPLAIN} --no-report --out cpu.glass")
     torch.testing.assert_close(gw.load("gpu.glass").values, gw.load("cpu.glass").values)
+
+
+@pytest.mark.parametrize("fault", ["target", "pipeline", "interrupt", "report"])
+def test_a_fitted_model_survives_a_later_failure(shell, monkeypatch, fault):
+    def fail(*_, **__):
+        raise KeyboardInterrupt if fault == "interrupt" else OSError(28, "Disk full")
+
+    Path("c.csv").write_text("a,y\n" + "".join(f"{n % 7},{n % 2}\n" for n in range(40)))
+    Path("p.toml").write_text(
+        'data = {fit = "c.csv", explain = "c.csv"}\nsteps.senn = {fit = "senn", epochs = 1}\n'
+        'steps.why = {explain = "saliency", model = "senn", target = 7}\n'
+    )
+    for name in ("out.glass", "out.partial-1.glass"):
+        Path(name).write_text("earlier")
+    before, line = contents(), "fit senn c.csv --epochs 1 --explain '{method: saliency, target: 7}'"
+    if fault == "interrupt":
+        monkeypatch.setattr(gw, "explain", fail)
+    elif fault == "report":
+        monkeypatch.setattr(gw.Results, "report", fail)
+    line = {"pipeline": "run p.toml", "report": "fit senn c.csv --epochs 1"}.get(fault, line)
+    shell.fails(f"{line} --out out.glass", 130 if fault == "interrupt" else 1)
+    assert before.items() < contents().items()
+    assert gw.load("out.partial-2.glass")["senn"].predict([[3]]).isfinite().all()
