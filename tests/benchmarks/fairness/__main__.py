@@ -1,6 +1,6 @@
-"""python -m tests.benchmarks.fairness [adult bank compas unaware speed audit images texts]
+"""python -m tests.benchmarks.fairness [adult bank compas further unaware speed audit images texts]
 
-Splits 0 to 9 are reported. The defaults were chosen on splits from 100. Trained classifiers are
+Splits 0 to 39 are reported. The defaults were chosen on splits from 100. Trained classifiers are
 kept under GLASSWORK_CACHE, or in the temporary folder.
 """  # noqa: D415
 
@@ -28,7 +28,7 @@ def ours(method, **settings):
     return decide
 
 
-def compare(name, without=(), peers=True):
+def compare(name, without=(), peers=True, seeds=SEEDS):
     methods = {
         "original": baselines.standard,
         "pruning": ours("bias_pruning"),
@@ -39,7 +39,7 @@ def compare(name, without=(), peers=True):
         methods["random perturbation"] = baselines.random_perturbation
         methods["published pruning"] = ours("bias_pruning", rule="published", floor=FLOORS[name][0])
     found = collections.defaultdict(list)
-    for seed in SEEDS:
+    for seed in seeds:
         module, validation, test = tables.case(name, seed, without)
         for metric in ("spd", "eod"):
             for label, decide in methods.items():
@@ -59,6 +59,12 @@ def unaware():
     compare("adult", ("sex",), peers=False)
     compare("bank", ("age", "duration"), peers=False)
     compare("compas", ("race",), peers=False)
+
+
+def further():
+    """Repeat the comparison on thirty more splits, since ten leave the means uncertain."""
+    for name in FLOORS:
+        compare(name, peers=False, seeds=range(10, 40))
 
 
 def _race(name, method, seed):
@@ -132,6 +138,7 @@ def shortcut(build, seeds=(1, 2, 3)):
 
 PARTS = {
     **{name: functools.partial(compare, name) for name in FLOORS},
+    "further": further,
     "unaware": unaware,
     "speed": speed,
     "audit": audit,

@@ -160,6 +160,20 @@ def test_one_class_or_label_can_be_chosen():
         gw.explain("fairness", model, data)
 
 
+@pytest.mark.parametrize(
+    ("named", "offset", "target"),
+    [
+        ({"classes": [1, 2]}, 1, None),
+        ({"classes": ["sepsis"], "multilabel": True}, 0, None),
+        ({"classes": ["sepsis"], "multilabel": True}, 0, "sepsis"),
+    ],
+)
+def test_names_for_a_single_output_do_not_change_the_rates(named, offset, target):
+    data, model = rows(200), gw.wrap(classifier(), **named)
+    found = gw.explain("fairness", model, data.replace(y=data.y + offset), target=target)
+    assert np.array_equal(found.counts, gw.explain("fairness", classifier(), data).counts)
+
+
 class Shuffling(IterableDataset):
     def __init__(self, *columns):
         self.columns = columns

@@ -38,7 +38,7 @@ def _outcome(y: Any, score: Score) -> tuple[Any, bool]:
         if shape[1] != max(score.width, 2):
             raise gw.DataError(f"y has {shape[1]} columns, but the model has {score.width}.")
         return getattr(y, "iloc", y if hasattr(y, "shape") else np.array(y))[:, score.index], True
-    return y, score.width > 1 and not score.exclusive
+    return y, score.own_column and not score.exclusive
 
 
 class Cells(NamedTuple):

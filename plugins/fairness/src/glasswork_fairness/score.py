@@ -47,7 +47,9 @@ class Score:
                 f"The model has {width} {'labels' if spec.multilabel else 'classes'} "
                 f"({gw.listing(spec.classes or range(width))}). Choose one with target=."
             )
-        chosen = gw.Target.resolve(model, first, 1 if target is None else target, output=output)
+        if target is None:  # By name if it has one, since the first class may be named 1.
+            target = spec.classes[-1] if spec.classes else 1
+        chosen = gw.Target.resolve(model, first, target, output=output)
         return cls(spec, width, int(chosen.index))
 
     @property
@@ -59,6 +61,11 @@ class Score:
     def exclusive(self) -> bool:
         """Whether the columns are classes of which each row has one."""
         return self.width > 1 and not self.source.multilabel
+
+    @property
+    def own_column(self) -> bool:
+        """Whether column `index` is the class's own, and not one output for two classes."""
+        return self.width > 1 or (self.source.multilabel and len(self.source.classes or ()) == 1)
 
     def logits(self, output: Tensor) -> Tensor:
         """Give the output as (N, width) logits, in at least single precision."""
@@ -76,7 +83,7 @@ class Score:
         if self.exclusive:
             rest = torch.cat([logits[:, :index], logits[:, index + 1 :]], 1)
             return logits[:, index] - rest.logsumexp(1)
-        return logits[:, index] if self.width > 1 else logits[:, 0] * (2 * index - 1)
+        return logits[:, index] if self.own_column else logits[:, 0] * (2 * index - 1)
 
 
 @gw.saveable("fairness.decision")
