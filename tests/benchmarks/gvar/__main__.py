@@ -84,6 +84,9 @@ def lorenz():
 
 def lotka():
     compare("Lotka-Volterra", simulated(lambda seed: lotka_volterra(seed=seed)), 1)
+    # At this size, the defaults were settled on seeds up to 15.
+    small = simulated(lambda seed: lotka_volterra(4, 1000, seed=100 + seed))
+    compare("Lotka-Volterra, 8 variables", small, 1)
 
 
 def var():

@@ -10,6 +10,8 @@ from torch import nn
 import glasswork as gw
 from glasswork import kit
 from glasswork_gvar import linear_var, lorenz96, lotka_volterra, score, threshold, var_test
+from glasswork_gvar.confirm import confirm
+from glasswork_gvar.series import read
 from tests.plugins.gvar.cases import Recurrent, windows_of
 
 EDGES = {("dose", "level"), ("level", "pain")}
@@ -73,11 +75,26 @@ def test_lorenz_96():
     assert scores["balanced_accuracy"] > 0.96
 
 
-def test_lotka_volterra_signs():
-    truth = lotka_volterra(4, 1000)
-    # The lags are given: on so small a system, rounding decides how many the search takes.
-    scores = score(graph_of(truth.series, lags=1), truth)
+@pytest.mark.parametrize("seed", [0, 3])
+def test_lotka_volterra_signs(seed):
+    truth = lotka_volterra(4, 1000, seed=seed)
+    scores = score(graph_of(truth.series), truth)
     assert min(scores["positive_signs"], scores["negative_signs"]) > 0.95
+
+
+def test_old_values_of_a_smooth_cause_do_not_stand_in_for_the_latest():
+    truth = lotka_volterra(4, 1000, seed=1)
+    oldest_first = np.arange(1.0, 11)[:, None, None] * truth.adjacency
+    found = confirm(read(truth.series), oldest_first, seed=0).p_values < 1e-4
+    assert found[0][truth.adjacency].all()
+    assert not found[1:].any()
+
+
+def test_a_late_effect_of_a_smooth_cause_keeps_its_lag():
+    series = lotka_volterra(2, 600).series
+    noise = np.random.default_rng(0).normal(0, 0.2 * series.prey0.std(), 600)
+    edge = graph_of(series.assign(catch=series.prey0.shift(5) + noise)).graph["prey0"]["catch"]
+    assert (edge["sign"], edge["lag"]) == (1, 5)
 
 
 UNRELATED = {

@@ -4,6 +4,9 @@ A flexible model finds patterns in noise, and nothing in its weights tells them 
 each effect is regressed on simple functions of the inputs that the forecaster relies on most. An
 input's p-value is corrected for every function of every input that could have been proposed, which
 keeps it honest even if the forecaster was trained on these very rows.
+
+The lags of a smooth series are near copies, so an old value can stand in for a recent one, or for a
+curve that is not on offer. An older input must therefore add to what the latest ones explain.
 """
 
 import attrs
@@ -15,6 +18,7 @@ import glasswork as gw
 from glasswork_gvar.series import Array, Rows, Series, thinned
 
 _LINEAR, _CURVED = 64, 10  # How many of the strongest inputs get linear and nonlinear terms.
+_LATEST = 5  # How many of the strongest causes get them at lag 1 too, whichever lag is strongest.
 _SHAPES = 4
 _OWN_LAGS = 12
 _MOST_ROWS = 20_000
@@ -84,6 +88,7 @@ class _Terms:
         values: (terms, N), weighted, centred and of length 1 or 0.
         trust: (N,), the weight of each row. It is below 1 where an input is far out.
         inputs: (terms, 2), the inputs in each term, as `(lag - 1) * variables + cause`.
+        lag: The oldest input's lag. Controls count as lag 1.
         rivals: The factor for a term's p-value. Its inverses sum to at most 1 for each input.
         bar: The drop in N log(residual variance) that a term must bring to be kept.
     """
@@ -91,6 +96,7 @@ class _Terms:
     values: Array
     trust: Array
     inputs: Rows
+    lag: Rows
     rivals: Array
     bar: Array
 
@@ -102,9 +108,11 @@ def _terms(series: Series, targets: Rows, strength: Array, effect: int) -> _Term
     ranked = np.argsort(-priority.ravel(), kind="stable")
     wanted = (np.arange(len(ranked)) < _LINEAR) | (ranked % count == effect)
     ranked = ranked[wanted & ~series.constant[ranked % count]]
+    causes = np.argsort(-priority.sum(0), kind="stable")
+    top = np.union1d(ranked[:_CURVED], causes[~series.constant[causes]][:_LATEST])
+    ranked = np.r_[top, np.setdiff1d(ranked, top)]
     linear = series.standard[targets - 1 - ranked[:, None] // count, ranked[:, None] % count]
-    top = ranked[:_CURVED]
-    x = linear[:_CURVED]
+    x = linear[: len(top)]
     trust = (_FAR / np.maximum(np.abs(x).max(0), _FAR)) ** 3
     shapes = [x**2, np.abs(x), np.tanh(2 * x), np.sin(2 * x)]
     first, second = np.triu_indices(len(top), 1)
@@ -123,8 +131,9 @@ def _terms(series: Series, targets: Rows, strength: Array, effect: int) -> _Term
     rivals = np.concatenate([np.full(len(kind[0]), kind[2], float) for kind in kinds])
     # The effect's own past enters easily, because leaving it out makes other series look useful.
     own = ((inputs == _CONTROL) | (inputs % count == effect)).all(1)
-    bar = np.where(own, 2.0, 3.0 + 2 * np.log(lags)) + 2 * np.log(rivals)
-    return _Terms(values, trust, inputs, rivals, bar)
+    lag = inputs.max(1).clip(0) // count + 1
+    bar = np.where(own, 2.0, 3.0) + 2 * np.log(rivals * lag_factors(lags)[lag - 1])
+    return _Terms(values, trust, inputs, lag, rivals, bar)
 
 
 def _centred(values: Array, trust: Array) -> Array:
@@ -146,23 +155,30 @@ def _controls(series: Series, targets: Rows, effect: int, lags: int) -> Array:
 
 
 def _select(terms: _Terms, y: Array) -> Rows:
-    """Add the best term and drop the worst until neither pays, by sweeps of the Gram matrix."""
+    """Add the best term and drop the worst until neither pays, by sweeps of the Gram matrix.
+
+    Terms with older inputs wait until those of lag 1 have settled.
+    """
     rows, size = len(y), len(terms.values)
     stacked = np.vstack([terms.values, y / max(float(np.linalg.norm(y)), 1e-300)])
     swept = stacked @ stacked.T
     swept[-1, -1] += 1e-12  # Below this, an exact fit's error is rounding.
-    kept = np.zeros(size, bool)
+    kept, waiting = np.zeros(size, bool), terms.lag > 1
     for _ in range(2 * size):
         pivots, left = swept.diagonal()[:-1], max(swept[-1, -1], 1e-12)
         usable = kept | (pivots > 1e-10)
         after = left - swept[-1, :-1] ** 2 / np.where(usable, pivots, np.inf)
         free = rows - kept.sum() - 2
         gain = free * np.log(left / np.maximum(after, 1e-12)) + np.where(kept, 1, -1) * terms.bar
+        gain[waiting] = -np.inf
         dropping = np.where(kept, gain, -np.inf)
         room = kept.sum() < rows // 4
         best = (dropping if dropping.max() > 0 or not room else gain).argmax()
         if gain[best] <= 0 or not (room or kept[best]):
-            break
+            if not waiting.any():
+                break
+            waiting[:] = False
+            continue
         column, pivot = swept[best].copy(), swept[best, best]
         swept -= np.outer(column, column / pivot)
         swept[best] = swept[:, best] = column / abs(pivot)
