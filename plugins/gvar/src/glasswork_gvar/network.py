@@ -81,9 +81,9 @@ class Gated(nn.Module):
             p.split_with_sizes([1, len(p) - 1]) for p in (self.weight, self.shift)
         )
         linear, (gates, values) = linear.addcdiv(self.anchor, self.unit), rest.split(len(shift))
-        opened, roughness = _product(gates, inputs, shift).tanh(), None
+        opened, roughness = _tanh(_product(gates, inputs, shift)), None
         if following is not None:
-            after = _product(gates, following.flatten(1).T, shift).tanh()
+            after = _tanh(_product(gates, following.flatten(1).T, shift))
             change = (after - opened[..., : len(following)]).transpose(0, 1)
             spread = values.transpose(0, 1)
             roughness = ((change @ change.mT) * (spread @ spread.mT)).sum((1, 2)) / len(following)
@@ -117,6 +117,11 @@ def _product(weight: Tensor, inputs: Tensor, shift: Tensor | None = None) -> Ten
     flat = weight.flatten(0, 1)
     product = flat @ inputs if shift is None else torch.addmm(shift.flatten(0, 1), flat, inputs)
     return torch.unflatten(product, 0, weight.shape[:2])
+
+
+def _tanh(x: Tensor) -> Tensor:
+    """On a CPU go through the sigmoid, whose kernel is many times faster than that of tanh."""
+    return 2 * (2 * x).sigmoid() - 1 if x.is_cpu else x.tanh()
 
 
 def _forecast(
