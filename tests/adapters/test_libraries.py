@@ -7,6 +7,7 @@ import pytest
 import timm
 import torch
 import transformers
+from PIL import Image
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
@@ -63,6 +64,14 @@ def test_vision_models_and_their_bare_twins_give_a_feature_map(name):
         "resolution": resolution,
     }
     assert gw.explain("grad_cam", nn.Sequential(module), x).diagnostics["resolution"] == resolution
+
+
+def test_arrays_of_bytes_are_read_as_images_of_any_size():
+    model, rng = gw.wrap(timm.create_model("resnet10t")), np.random.default_rng(0)
+    arrays = [rng.integers(256, size=(side, 50, 3), dtype=np.uint8) for side in (40, 60)]
+    assert torch.equal(model.predict(arrays), model.predict(list(map(Image.fromarray, arrays))))
+    with pytest.raises(gw.DataError, match=r"one image.*\[image\]"):
+        model.predict(arrays[0])
 
 
 def test_torchvision_weights_give_the_transform_and_the_names():

@@ -63,6 +63,16 @@ def raw_items(x: Any) -> list[Any] | None:
     return items if any(raw) else None
 
 
+def holds_images(x: Any) -> bool:
+    """Tell whether the rows are arrays of bytes with three axes, as OpenCV and imageio give."""
+    row = x[0] if (isinstance(x, list) or getattr(x, "ndim", 0) in (3, 4)) and len(x) else None
+    if row is None or not str(getattr(row, "dtype", "")).endswith("uint8"):
+        return False
+    if row.ndim == 2 and row.shape[1] == 3:
+        raise DataError("x looks like one image, but its first axis counts rows. Give [image].")
+    return bool(row.ndim == 3)
+
+
 def spread(module: nn.Module, x: Any) -> Any:
     """Call a module with a dict as keywords and a tuple as arguments, if it takes them so."""
     if isinstance(x, dict) and _accepts(_forward_of(module), 0, tuple(x)):

@@ -88,7 +88,13 @@ def _same(tensor: Tensor) -> Tensor:
 
 
 def _shared(tensor: Tensor) -> Tensor:
-    return _same(tensor).detach()
+    return (tensor.clone() if tensor.is_inference() else tensor).detach()
+
+
+@functools.lru_cache(maxsize=256)
+def _is_ordinary(kind: type) -> bool:
+    wrapped = issubclass(kind, (*_PARALLEL, torch.jit.ScriptModule))
+    return not wrapped and kind.__name__ != "OptimizedModule"
 
 
 class _Copier:
@@ -113,17 +119,20 @@ class _Copier:
                 state["_flat_weight_refs"] = [None] * len(twin._flat_weights_names)
             elif "forward" in state or not type(twin).__module__.startswith("torch.nn.modules"):
                 for name in state.keys() - BOOKKEEPING:
-                    state[name] = self._point(state[name])
+                    if type(value := state[name]) not in _SIMPLE:
+                        state[name] = self._point(value)
         return copied
 
     def _module(self, module: nn.Module) -> nn.Module:
         twin: nn.Module | None = self.copies.get(id(module))
         if twin is not None:
             return twin
-        if (inner := bare(module)) is not module:
+        kind: Any = type(module)
+        ordinary = _is_ordinary(kind)
+        if not ordinary and (inner := bare(module)) is not module:
             twin = self.copies[id(module)] = self._module(inner)
             return twin
-        if isinstance(module, torch.jit.ScriptModule):
+        if not ordinary and isinstance(module, torch.jit.ScriptModule):
             twin = self.copies[id(module)] = copy.deepcopy(module)
             for tensor in (*twin.parameters(), *twin.buffers()):
                 tensor.data = self.parameter(tensor).data
@@ -131,18 +140,20 @@ class _Copier:
             return twin
         twin = self.copies[id(module)] = object.__new__(type(module))
         self.twins.append(twin)
-        state = vars(twin)
-        state.update(vars(module))
+        state = vars(module).copy()  # Copying a dict whole is much faster than filling one.
+        object.__setattr__(twin, "__dict__", state)
         state.pop("_compiled_call_impl", None)
         # A forward pass may write to any buffer, except BatchNorm's in eval mode.
         quiet = self.buffer is Tensor.clone and "track_running_stats" in state
-        state["_parameters"] = self._tensors(state["_parameters"], self.parameter)
-        state["_buffers"] = self._tensors(state["_buffers"], _same if quiet else self.buffer)
+        parameters, buffers, children = state["_parameters"], state["_buffers"], state["_modules"]
+        state["_parameters"] = self._tensors(parameters, self.parameter) if parameters else {}
+        state["_buffers"] = (
+            self._tensors(buffers, _same if quiet else self.buffer) if buffers else {}
+        )
         state["_non_persistent_buffers_set"] = set(state["_non_persistent_buffers_set"])
-        state["_modules"] = {
-            name: None if child is None else self._module(child)
-            for name, child in state["_modules"].items()
-        }
+        state["_modules"] = own = {}
+        for name, child in children.items():
+            own[name] = None if child is None else self._module(child)
         return twin
 
     def _tensors(self, tensors: dict[str, Tensor | None], convert: Convert) -> dict[str, Any]:

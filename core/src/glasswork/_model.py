@@ -13,7 +13,15 @@ from glasswork._batching import Cache, Observed, gathered, rows_for
 from glasswork._columns import Columns
 from glasswork._data import Data
 from glasswork._errors import DataError, ModelError, SettingsError, unknown
-from glasswork._forward import Call, Preprocessor, Route, Watcher, as_tensors, raw_items
+from glasswork._forward import (
+    Call,
+    Preprocessor,
+    Route,
+    Watcher,
+    as_tensors,
+    holds_images,
+    raw_items,
+)
 from glasswork._hints import Hints
 from glasswork._outputs import Kind, Output
 from glasswork._provenance import Provenance, fingerprint
@@ -174,8 +182,7 @@ class Model:
         if getattr(self.reader, "reads_all", False):
             x = self.reader(x)  # type: ignore[misc]
         items = raw_items(x)
-        pixels = getattr(x, "ndim", 0) == 4 and str(x.dtype).endswith("uint8")
-        if self.reader is not None and (items or pixels):
+        if self.reader is not None and (items or holds_images(x)):
             x = self.reader(items or list(x))
         elif items and isinstance(self.transform, Preprocessor):
             x = self.transform.read(items)

@@ -9,6 +9,7 @@ from glasswork.kit._features import Features, channel_axis, pool, token_mask
 from glasswork.kit._inputs import Inputs
 from glasswork.kit._labels import Label, subject_keys
 from glasswork.kit._precision import wide
+from glasswork.kit._products import linear
 from glasswork.kit._scores import concept_scores, ranking, score
 from glasswork.kit._site import Site, sites
 from glasswork.kit._synthetic import correlated_normal, random_mlp, random_spd, upper_half
@@ -38,6 +39,7 @@ __all__ = [
     "concept_scores",
     "correlated_normal",
     "faster",
+    "linear",
     "logit_note",
     "minibatches",
     "minimise",

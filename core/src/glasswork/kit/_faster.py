@@ -1,5 +1,6 @@
-"""A faster twin of a convolutional network, for methods that run it many times."""
+"""A faster twin of a network, for methods that run it many times."""
 
+import functools
 from collections import Counter
 from contextlib import ExitStack
 from typing import Any
@@ -7,12 +8,18 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import glasswork as gw
 from glasswork.kit._inputs import Inputs
+from glasswork.kit._products import linear, mkl_is_slow
 
-# Below this many input numbers in all passes together, making the twin costs more than it saves.
-_WORTHWHILE = 1_000_000
+# With fewer passes, or input numbers in all of them, making the twin costs more than it saves.
+_LEAST_PASSES, _LEAST_NUMBERS, _TOKEN_WIDTH = 8, 500_000, 256
+# The most weights of a light network and numbers in its largest activation, and its most rows.
+_LIGHT, _ACTIVATION, _MOST_ROWS = 2_000_000, 2**20, 4096
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @attrs.frozen(eq=False)
@@ -20,26 +27,42 @@ class Twin:
     """A model that computes the same function, and its convolutions that take the points as is."""
 
     model: gw.Model
-    first: tuple[nn.Conv2d, ...] = ()
+    first: tuple[nn.Module, ...] = ()
 
 
 def faster(inputs: Inputs, passes: int) -> Twin:
     """Fold BatchNorm into convolutions and put channels last, if the output stays the same.
 
-    `passes` is how many rows like these the model will be given.
+    Linear layers and the batch size are suited to the processor too. `passes` is how many rows like
+    these the model will be given.
     """
-    numbers = passes * sum(tensor[0].numel() for tensor in inputs.tensors)
-    if numbers < _WORTHWHILE or any(tensor.dtype != torch.float32 for tensor in inputs.tensors):
+    width = _TOKEN_WIDTH if inputs.discrete else 1
+    numbers = passes * width * sum(tensor[0].numel() for tensor in inputs.tensors)
+    if passes < _LEAST_PASSES or numbers < _LEAST_NUMBERS or inputs.model.dtype != torch.float32:
         return Twin(inputs.model)
     key = ("faster", gw.tree.shapes(inputs.x))
-    return inputs.model.remember(key, lambda: _twin(inputs))
+    return inputs.model.remember(key, lambda: _sized(_twin(inputs), inputs.x))
+
+
+def _sized(twin: Twin, x: Any) -> Twin:
+    """Give a network with few weights passes that stay in a CPU's cache."""
+    model = twin.model
+    largest = model._observed.largest.get(gw.tree.shapes(x))
+    heavy = sum(map(Tensor.numel, model.module.parameters())) > _LIGHT
+    if model.batch_size or not largest or heavy or model.device.type != "cpu":
+        return twin
+    rows = min(max(_ACTIVATION // largest, 1), _MOST_ROWS)
+    return Twin(model.replace(batch_size=rows), twin.first)
 
 
 @torch.no_grad()
 def _twin(inputs: Inputs) -> Twin:
-    if not any(type(layer) is nn.Conv2d for layer in inputs.model.module.modules()):
-        return Twin(inputs.model)
-    model = inputs.model.replace(module=inputs.model.module).isolated()
+    plain, kinds = Twin(inputs.model), set(map(type, inputs.model.module.modules()))
+    if nn.Linear in kinds and inputs.model.device.type == "cpu" and mkl_is_slow():
+        plain = Twin(_copy(inputs.model))
+    if inputs.discrete or kinds.isdisjoint(_CONVOLUTIONS):
+        return plain
+    model = _copy(inputs.model)
     # Noise, so that no two different tensors look alike, and whatever rows are explained.
     like, noise = inputs.tensors, torch.Generator().manual_seed(0)
     probe = [torch.randn(1, *t.shape[1:], generator=noise, device="cpu").to(t) for t in like]
@@ -50,21 +73,35 @@ def _twin(inputs: Inputs) -> Twin:
             _fold(convolution, norm)
         found = model.forward(x)
     except gw.ModelError:  # Such as a `view` that needs channels first.
-        return Twin(inputs.model)
+        return plain
     tolerance = (1e-4 if found.is_cpu else 1e-2) * expected.abs().max()
-    return Twin(model, first) if (found - expected).abs().max() <= tolerance else Twin(inputs.model)
+    return Twin(model, first) if (found - expected).abs().max() <= tolerance else plain
+
+
+def _copy(model: gw.Model) -> gw.Model:
+    """Give a view of its own, whose linear layers take the faster of the processor's two ways."""
+    model = model.replace(role="users").isolated()
+    for layer in model.module.modules() if mkl_is_slow() else ():
+        plain = type(layer) is nn.Linear and type(layer.weight) is Tensor
+        if plain and "forward" not in vars(layer):
+            vars(layer)["forward"] = functools.partial(_linear, layer)
+    return model
+
+
+def _linear(layer: Any, input: Tensor) -> Tensor:
+    return linear(input, layer.weight, layer.bias)
 
 
 def _observe(
     model: gw.Model, x: Any, probe: list[Tensor]
-) -> tuple[Tensor, dict[nn.Conv2d, nn.BatchNorm2d | None], tuple[nn.Conv2d, ...]]:
+) -> tuple[Tensor, dict[nn.Module, nn.Module | None], tuple[nn.Module, ...]]:
     """Find the convolutions that run, the BatchNorm after each, and those that take `probe`."""
-    calls, follows, first = Counter[Any](), dict[Any, Any](), list[nn.Conv2d]()
+    calls, follows, first = Counter[Any](), dict[Any, Any](), list[nn.Module]()
     latest: list[Any] = [None, None, None]
 
     def seen(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         calls[layer] += 1
-        if isinstance(layer, nn.Conv2d):
+        if isinstance(layer, _CONVOLUTIONS):
             follows[layer], latest[:] = None, (layer, output, output._version)
             if len(probe) == 1 and args and torch.equal(args[0], probe[0]):
                 first.append(layer)
@@ -74,8 +111,8 @@ def _observe(
     with ExitStack() as stack:
         for layer in model.module.modules():
             plain = not (layer._forward_hooks or layer._forward_pre_hooks)
-            fixed = type(layer) is nn.BatchNorm2d and layer.running_var is not None
-            if plain and (fixed or type(layer) is nn.Conv2d):
+            fixed = type(layer) in _NORMS and layer.running_var is not None
+            if plain and (fixed or type(layer) in _CONVOLUTIONS):
                 stack.enter_context(layer.register_forward_hook(seen))
         output = model.forward(x)
     pairs = {c: n if calls[c] == calls[n] == 1 else None for c, n in follows.items()}
@@ -92,8 +129,18 @@ def _fold(convolution: Any, norm: Any) -> None:
     if weight.is_cpu and convolution.kernel_size == (1, 1) and torch.get_num_threads() == 1:
         # Dilating one pixel changes nothing, but makes torch use oneDNN for small batches too.
         convolution.dilation = (2, 2)
-    folded = torch.empty_like(weight, memory_format=torch.channels_last)
-    convolution._parameters["weight"] = torch.mul(weight, scale.view(-1, 1, 1, 1), out=folded)
+    last = weight.movedim(1, -1)
+    folded = torch.mul(last, scale.view(-1, *[1] * (last.ndim - 1)), out=last.new_empty(last.shape))
+    convolution._parameters["weight"] = folded.movedim(-1, 1)
+    if weight.ndim == 3 and convolution.padding_mode == "zeros":
+        convolution.forward = functools.partial(_as_image, convolution)
+
+
+def _as_image(layer: Any, x: Tensor) -> Tensor:
+    """Convolve a signal as an image of one line, since only those keep their channels last."""
+    padding = layer.padding if isinstance(layer.padding, str) else (0, *layer.padding)
+    geometry: Any = ((1, *layer.stride), padding, (1, *layer.dilation), layer.groups)
+    return F.conv2d(x.unsqueeze(-2), layer.weight.unsqueeze(2), layer.bias, *geometry).squeeze(-2)
 
 
 def _unchanged(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 import glasswork as gw
 from glasswork import kit
 from glasswork_cases.examples import Examples
-from glasswork_cases.pairs import inner, lowest
+from glasswork_cases.ranking import lowest
 from glasswork_cases.space import Space
 
 _PAIRS = 2**23  # The most numbers in a block of rows by members.
@@ -137,7 +137,7 @@ class Embedded:
 
         Gives (n, count) positions, with -1 where only barred members are left.
         """
-        prices = inner(self.latents, slopes).addcmul_(self.norms[:, None], curvatures)
+        prices = kit.linear(self.latents, slopes).addcmul_(self.norms[:, None], curvatures)
         if barred is not None:
             prices.masked_fill_(barred.T, torch.inf)
         values, members = lowest(prices, count)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import glasswork as gw
+from glasswork import kit
 from glasswork_cases.corpus import Embedded, Latent, Roster, blocks
-from glasswork_cases.pairs import inner
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -144,7 +144,7 @@ class _Kernel:
         """Average each row's kernel with these rows, in blocks that stay in a processor's cache."""
         right, means = self.right[others], self.left.new_empty(len(self.left))
         for some in blocks(len(means), 8 * len(others)):
-            means[some] = _exp(inner(right, self.left[some])).mean(0)
+            means[some] = _exp(kit.linear(right, self.left[some])).mean(0)
         return means
 
 

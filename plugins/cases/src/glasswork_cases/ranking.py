@@ -1,19 +1,9 @@
-"""Products of every member with every row, and the lowest of them."""
+"""The lowest few of many prices."""
 
 import torch
 from torch import Tensor
 
-_WORTHWHILE = 2**26  # Multiplications. For fewer, setting oneDNN up costs more than it saves.
 _GROUP = 32
-
-
-def inner(many: Tensor, few: Tensor) -> Tensor:
-    """Give `many @ few.T`. As a convolution it runs on oneDNN, which on AMD is twice as fast."""
-    if not many.is_cpu or many.dtype != torch.float32 or many.numel() * len(few) < _WORTHWHILE:
-        return many @ few.T
-    pixels = many[None, None].movedim(3, 1)
-    # Dilating one pixel changes nothing, but keeps torch from going back to a matrix product.
-    return torch.conv2d(pixels, few[:, :, None, None], dilation=2).movedim(1, 3)[0, 0]
 
 
 def lowest(prices: Tensor, count: int) -> tuple[Tensor, Tensor]:
