@@ -23,7 +23,7 @@ from glasswork._registry import configure, registry
 from glasswork._results import Explanation
 from glasswork._wrap import wrap
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 T = TypeVar("T")
 
