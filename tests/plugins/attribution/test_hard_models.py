@@ -55,7 +55,15 @@ def test_deeplift_is_complete_through_functions(last):
     assert result.diagnostics["completeness_error"].max() < 1e-5
 
 
+MASK = torch.zeros(6).masked_fill(torch.arange(6) > 3, -torch.inf)
 OPERATIONS = {
+    "masked minimum": lambda z: (z - MASK).min(-1).values,
+    "masked logsumexp": lambda z: (z + MASK).logsumexp(-1),
+    "masked attention": lambda z: torch.baddbmm(MASK, z.mT, z).softmax(-1)[..., 0],
+    "max with a constant": lambda z: torch.max(z, torch.zeros_like(z)),
+    "spectrum": lambda z: torch.fft.rfft(z + 9 * torch.eye(6)[0]).abs(),
+    "partly without gradients": lambda z: z.tanh() + torch.no_grad()(torch.exp)(z).clamp(max=0),
+    "keywords": lambda z: torch.div(input=z, other=2 + z.tanh()),
     "amax": lambda z: z.amax((1, 2), keepdim=True),
     "max": lambda z: z.max(dim=-1).values,
     "max of two": lambda z: torch.maximum(z[:, :1], z.new_zeros(4, 1)),
@@ -79,6 +87,24 @@ def test_deeplift_is_complete_through_other_operations(name):
     found = gw.explain("deeplift", module, torch.randn(3, 2, 8), baseline=torch.randn(2, 8))
     change = found.diagnostics["output_change"].abs().max()
     assert found.diagnostics["completeness_error"].max() < 3e-3 * change
+
+
+def test_deeplift_is_the_same_for_weights_that_take_gradients():
+    net = nn.Sequential(nn.Linear(6, 8), nn.PReLU(), nn.LayerNorm(8), nn.Linear(8, 2))
+    x = torch.randn(4, 6)
+    assert_close(values("deeplift", gw.wrap(net).copy(), x), values("deeplift", net, x))
+
+
+def test_signals_whose_channels_are_viewed_as_rows_still_run_in_batches():
+    passes = []
+
+    def forward(net, x):
+        passes.append(len(x))
+        return net(x).view(-1, 996).mean(1).view(len(x), -1)
+
+    module = models.Calls(nn.Conv1d(4, 8, 5), forward)
+    values("integrated_gradients", module, torch.randn(8, 4, 1000), steps=20, target=0)
+    assert len(passes) < 20
 
 
 def test_deeplift_gives_a_product_its_shapley_values():

@@ -65,8 +65,10 @@ def _twin(inputs: Inputs) -> Twin:
     model = _copy(inputs.model)
     # Noise, so that no two different tensors look alike, and whatever rows are explained.
     like, noise = inputs.tensors, torch.Generator().manual_seed(0)
-    probe = [torch.randn(1, *t.shape[1:], generator=noise, device="cpu").to(t) for t in like]
-    x = inputs.swapped(probe, slice(1))
+    # Signals' channels are often viewed as rows, which only a single row allows in any layout.
+    rows = 2 if nn.Conv1d in kinds and model.batch_size != 1 else 1
+    probe = [torch.randn(rows, *t.shape[1:], generator=noise, device="cpu").to(t) for t in like]
+    x = inputs.swapped(probe, like[0].new_zeros(rows, dtype=torch.long))
     try:
         expected, convolutions, first = _observe(model, x, probe)
         for convolution, norm in convolutions.items():

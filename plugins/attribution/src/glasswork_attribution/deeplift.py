@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -32,14 +32,14 @@ _POOLS = {
     for d in (1, 2, 3)
     for suffix in ("", "_with_indices")
 }
-_MAXIMA, _SOFTMAXES = {"max", "amax"}, {"softmax", "log_softmax"}
+_EXTREMA, _SOFTMAXES = {"max", "amax", "min", "amin"}, {"softmax", "log_softmax"}
 _PRODUCTS = {"mul", "multiply", "matmul", "mm", "bmm", "baddbmm", "einsum", "bilinear"}
 _NONLINEAR = {
-    *("layer_norm", "group_norm", "instance_norm", "rms_norm", "normalize", "glu", "min", "amin"),
+    *("layer_norm", "group_norm", "instance_norm", "rms_norm", "normalize", "glu"),
     *("var", "std", "norm", "linalg_norm", "linalg_vector_norm", "logsumexp", "cosine_similarity"),
     *("scaled_dot_product_attention", "multi_head_attention_forward"),
     *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"),
-    *(*_ELEMENTWISE, *_POOLS, *_MAXIMA, *_SOFTMAXES, *_PRODUCTS),
+    *(*_ELEMENTWISE, *_POOLS, *_EXTREMA, *_SOFTMAXES, *_PRODUCTS),
 }
 _NODES = 8
 
@@ -55,10 +55,11 @@ class _Rescale(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, full = kwargs or {}, getattr(func, "__name__", "")
         name = full.strip("_")
-        # Weights are detached, so what needs a gradient is what depends on the input.
-        tensors = gw.tree.leaves((args, kwargs)) if name in _NONLINEAR else []
-        inputs = [tensor for tensor in tensors if tensor.requires_grad]
-        scales = name in _PRODUCTS or (name in _QUOTIENTS and any(t is args[0] for t in inputs))
+        if name not in _NONLINEAR or not torch.is_grad_enabled():
+            return func(*args, **kwargs)
+        tensors, first = gw.tree.leaves((args, kwargs)), args[0] if args else kwargs.get("input")
+        inputs = [*filter(_varies, tensors)]
+        scales = name in _PRODUCTS or (name in _QUOTIENTS and any(t is first for t in inputs))
         if len(inputs) < (2 if scales else 1):
             return func(*args, **kwargs)
         if not self.comparing:
@@ -74,12 +75,17 @@ class _Rescale(TorchFunctionMode):
 
         def function(*given: Tensor) -> Any:
             supply = iter(given)
-            swapped = (next(supply) if t.requires_grad else t for t in tensors)
+            swapped = (next(supply) if _varies(t) else t for t in tensors)
             own, named = gw.tree.rebuild((args, kwargs), swapped)
             return func(own[0].clone(), *own[1:], **named) if in_place else func(*own, **named)
 
         output = _apply(name, function, inputs, references, args[1:], kwargs)
         return args[0].copy_(output) if in_place else output
+
+
+def _varies(tensor: Tensor) -> bool:
+    """Tell what depends on the model's input from weights and constants."""
+    return tensor.requires_grad and not isinstance(tensor, nn.Parameter)
 
 
 def _apply(
@@ -92,18 +98,19 @@ def _apply(
 ) -> Any:
     """Give `function(*inputs)` by the exact rule for its operation, or else by `_averaged`."""
     x, reference, dim = inputs[0], references[0], rest[0] if rest else kwargs.get("dim")
-    if name in _ELEMENTWISE and len(inputs) == 1:
+    elementwise = name in _ELEMENTWISE or (name in _EXTREMA and isinstance(dim, Tensor))
+    if elementwise and len(inputs) == 1 and not x.is_complex():
         return _elementwise(function, x, reference)
     if name in _SOFTMAXES:
         return _softmax(x, reference, -1 if dim is None else dim, name == "log_softmax")
     if name in _POOLS:
         start = -int(name.partition("pool")[2][0])
         pooled = _pool(lambda t: _POOLS[name](t, *rest, **kwargs), x, reference, start)
-    elif name in _MAXIMA and isinstance(dim, int | tuple | list):
+    elif name in _EXTREMA and isinstance(dim, int | tuple | list):
         dims = (dim,) if isinstance(dim, int) else tuple(dim)
-        last = tuple(range(-len(dims), 0))
-        x, reference = (t.movedim(dims, last).flatten(last[0]) for t in (x, reference))
-        pooled = _pool(lambda t: t.max(-1, True), x, reference, -1)
+        last, sign = tuple(range(-len(dims), 0)), 1 if "max" in name else -1
+        x, reference = (sign * t.movedim(dims, last).flatten(last[0]) for t in (x, reference))
+        pooled = sign * _pool(lambda t: t.max(-1, True), x, reference, -1)
     else:
         return _averaged(function, inputs, references, 1 if name in _PRODUCTS else _NODES)
     first, *indices = gw.tree.leaves(plain := function(inputs[0].detach()))
@@ -117,22 +124,24 @@ def _averaged(
 
     For one number, that is the rescale rule. For a product, one node gives its Shapley values.
     """
-    ways = [reference - x.detach() for x, reference in zip(inputs, references, strict=True)]
-    outputs = gw.tree.leaves(plain := function(*map(Tensor.detach, inputs)))
+    # What a mask has made infinite stays where it is.
+    ways = [(r - x.detach()).nan_to_num_(0, 0, 0) for x, r in zip(inputs, references, strict=True)]
+    sums = outputs = gw.tree.leaves(plain := function(*map(Tensor.detach, inputs)))
     for alpha, weight in gauss(nodes).T.tolist():
         between = function(*(x.add(way, alpha=alpha) for x, way in zip(inputs, ways, strict=True)))
-        outputs = [
-            output.add(part - part.detach(), alpha=weight) if part.requires_grad else output
-            for output, part in zip(outputs, gw.tree.leaves(between), strict=True)
+        sums = [
+            total.add(part, alpha=weight) if part.requires_grad else total
+            for total, part in zip(sums, gw.tree.leaves(between), strict=True)
         ]
-    return gw.tree.rebuild(plain, outputs)
+    pairs = zip(sums, outputs, strict=True)
+    return gw.tree.rebuild(plain, (_Sloped.apply(total, output, 1) for total, output in pairs))
 
 
 class _Sloped(torch.autograd.Function):
     """Gives `output` a slope in `x`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, output: Tensor, slope: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, output: Tensor, slope: Tensor | int) -> Tensor:
         ctx.slope = slope
         return output.detach()
 
