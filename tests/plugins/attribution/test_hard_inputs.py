@@ -38,6 +38,10 @@ def test_cells_at_the_baseline_score_nothing_in_any_batch(name, features, share,
         assert_close(found.sum(1), (net(x) - net(baseline))[:, 0], **CLOSE)
 
 
+def test_lime_fits_a_row_that_is_the_baseline_perfectly():
+    assert gw.explain("lime", models.mlp(), torch.zeros(1, 6)).diagnostics["fidelity"] == 1
+
+
 def test_a_cell_that_equals_only_part_of_the_background_still_plays():
     net, background = models.mlp(3), torch.tensor([[0.0, 1, 2], [0, 1, 5]])
     x = torch.tensor([[0.0, 3, 2], [1, 1, 5]])

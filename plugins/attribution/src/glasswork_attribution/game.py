@@ -150,10 +150,14 @@ def games(problem: Problem, groups: Any, count: Callable[[int], int]) -> Iterato
 
 @attrs.frozen(kw_only=True, eq=False)
 class Coalitional(Contrastive):
-    """An attributor that removes groups of features, and needs no gradients."""
+    """An attributor that removes groups of features, and needs no gradients.
+
+    Attributes:
+        reports: The diagnostics of `solve`, each with its value for a row that equals the baseline.
+    """
 
     differentiates = False
-    reports: ClassVar[tuple[str, ...]] = ()
+    reports: ClassVar[dict[str, float]] = {}
 
     groups: Any = gw.setting(
         None,
@@ -165,7 +169,7 @@ class Coalitional(Contrastive):
     def attribute(self, problem: Problem) -> tuple[Tensor, dict[str, Any]]:
         """Solve each game of the batch."""
         values = problem.zeros()
-        notes = {name: torch.zeros_like(values[..., 0]) for name in self.reports}
+        notes = {name: torch.full_like(values[..., 0], v) for name, v in self.reports.items()}
         for game in games(problem, self.groups, self.coalitions):
             if game.players:
                 scores, *found = self.solve(game)

@@ -84,7 +84,7 @@ class KernelShap(_Regression):
     Lundberg and Lee (2017).
     """
 
-    name, averages, reports = "kernel_shap", True, ("sampling_error",)
+    name, averages, reports = "kernel_shap", True, {"sampling_error": 0}
 
     def solve(self, game: Game) -> tuple[Tensor, ...]:
         """Regress the differences within pairs."""
@@ -106,7 +106,7 @@ class Lime(_Regression):
     Ribeiro, Singh and Guestrin (2016).
     """
 
-    name, reports = "lime", ("sampling_error", "fidelity")
+    name, reports = "lime", {"sampling_error": 0, "fidelity": 1}
 
     width: float = gw.setting(0.25, "The kernel's width, in cosine distance.", at_least=0.01)
     ridge: float = gw.setting(0.0, "A penalty on the squared coefficients.", at_least=0)
@@ -128,7 +128,7 @@ class ShapleySampling(_Sampled):
     Castro, Gómez and Tejada (2009).
     """
 
-    name, averages, reports = "shapley_sampling", True, ("sampling_error",)
+    name, averages, reports = "shapley_sampling", True, {"sampling_error": 0}
 
     samples: int = gw.setting(
         24, "The orders, rounded up to an even number.", at_least=3, at_most=10_000
