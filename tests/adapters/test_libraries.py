@@ -8,6 +8,7 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from sklearn.base import BaseEstimator
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
@@ -240,6 +241,18 @@ def test_gradients_through_a_pipeline_with_a_missing_cell(step):
     rises = [pipeline.transform(x + h) - pipeline.transform(x - h) for h in 1e-6 * np.eye(5)]
     expected = np.stack(rises, 1) @ net.weight[0].detach().numpy() / 2e-6
     np.testing.assert_allclose(found.values, expected, atol=1e-5)
+
+
+def test_a_transformer_with_nothing_to_learn():
+    class Log(BaseEstimator):
+        def fit(self, x):
+            return self
+
+        def transform(self, x):
+            return np.log1p(x)
+
+    net, x = nn.Linear(2, 2), torch.rand(3, 2)
+    assert_close(gw.wrap(net, preprocess=Log().fit(x)).predict(x), net(x.log1p()))
 
 
 def test_a_transformer_must_be_fitted():

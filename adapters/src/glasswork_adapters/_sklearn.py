@@ -100,7 +100,9 @@ def with_transformer(model: gw.Model, transformer: Any) -> gw.Model:
     from sklearn.utils.validation import check_is_fitted
 
     try:
-        check_is_fitted(transformer)
+        # A user's own transformer may have nothing to learn, and then looks unfitted.
+        if type(transformer).__module__.startswith("sklearn."):
+            check_is_fitted(transformer)
     except NotFittedError as error:
         name = type(transformer).__name__
         raise gw.SettingsError(f"Fit the {name} on the training rows first.") from error
