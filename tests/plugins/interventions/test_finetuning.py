@@ -1,5 +1,6 @@
 import copy
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -82,6 +83,30 @@ def test_the_head_still_learns_what_neither_the_concepts_nor_the_original_know()
     assert history.validation[history.best - 1] == min(history.validation)
     assert model.report.after["intervened_loss"] == pytest.approx(min(history.validation))
     assert gw.explain("intervenability", model, test, counts=[4]).to_frame().auroc.min() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("width", "wrapping", "dtype"),
+    [
+        (4, {}, torch.bfloat16),
+        (2, {"multilabel": True}, torch.float32),
+        (1, {"kind": "values"}, torch.float64),
+    ],
+)
+def test_every_kind_of_target_and_concept_with_gaps(width, wrapping, dtype):
+    x, c = (data := table(120)).x, data.concepts
+    y = (c[:, :2] if width == 2 else c[:, :3].sum(1)).index_fill(0, torch.arange(20), torch.nan)
+    grades = ["abc"[int(total)] for total in c[:, 1] + c[:, 2]]
+    concepts = pd.DataFrame({"sign": c[:, 0], "grade": grades, "level": 900 + 50 * x[:, 3]})
+    data = gw.Data(x, y=y, concepts=concepts.mask(torch.rand(120, 3).numpy() < 0.2))
+    module = nn.Sequential(nn.Linear(8, 24), nn.ReLU(), nn.Linear(24, width)).to(dtype)
+    model = gw.edit(
+        "intervenability_finetuning", gw.wrap(module, **wrapping), data, layer="1", epochs=4
+    )
+    before, after, history = model.report.before, model.report.after, model.report.history
+    assert model.concepts.kinds == ("binary", "categorical", "continuous")
+    assert after["intervened_loss"] < before["intervened_loss"]
+    assert after["intervened_loss"] == pytest.approx(history.validation[history.best - 1])
 
 
 def test_settings_of_the_probe_carry_over_unless_given_again():

@@ -170,7 +170,7 @@ class Finetuning(Probing):
         original = run.copied(study.network)
         anchor = Anchor.of(original, features, weight) if weight else None
         losses: list[Loss] = [self.loss]
-        if self.guided:
+        if self.guided and self.epochs > 1:
             guide = Guide.fit(original, training, held, batch_size=size, seed=self.seed)
             losses.insert(0, guide.loss)
         history, before, after = tune(
