@@ -27,6 +27,24 @@ def wall(work, executor):
     return time.perf_counter() - started, result
 
 
+def plain_passes(passes):
+    """Give the wall time of a network's passes, with nothing of ours or of Ray's around them."""
+    torch.set_num_threads(1)
+    net, x = nn.Linear(256, 256).requires_grad_(False), torch.randn(4096, 256)
+    return wall(lambda _: [net(x).relu_().sum() for _ in range(passes)], None)[0]
+
+
+def ceiling(passes=800):
+    """Give the speed-up of two processes that share nothing, which is all the machine allows."""
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(plain_passes, [passes] * 2))
+        return statistics.median(
+            pool.submit(plain_passes, passes).result()
+            / max(pool.map(plain_passes, [passes // 2] * 2))
+            for _ in range(3)
+        )
+
+
 def speed_up():
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -56,7 +74,8 @@ def speed_up():
             gap = float(((ours - theirs).abs().max() / ours.abs().max()).detach())
             lines.append([name, alone, shared, alone / shared, gap])
     timing.table(["Work", "One process, s", "Two workers, s", "Speed-up", "Difference"], lines)
-    print(f"Starting the cluster and its workers: {start:.1f} s\n")
+    print(f"Starting the cluster and its workers: {start:.1f} s")
+    print(f"Two processes of plain PyTorch: {ceiling():.2f}\n")
 
 
 class Images(Dataset):
