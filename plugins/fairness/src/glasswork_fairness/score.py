@@ -65,7 +65,8 @@ class Score:
     @property
     def own_column(self) -> bool:
         """Whether column `index` is the class's own, and not one output for two classes."""
-        return self.width > 1 or (self.source.multilabel and len(self.source.classes or ()) == 1)
+        named = len(self.source.classes or ()) == 1
+        return self.width > 1 or bool(self.source.multilabel and named)
 
     def logits(self, output: Tensor) -> Tensor:
         """Give the output as (N, width) logits, in at least single precision."""
