@@ -1,6 +1,6 @@
 """What plugins share: training, the coding of tables and labels, backbones, scores and results."""
 
-from glasswork.kit._attribution import Attribution, axes_of
+from glasswork.kit._attribution import Attribution, axes_of, layer_axes
 from glasswork.kit._checks import logit_note, require_finite, require_width
 from glasswork.kit._concept_model import ConceptModel, Histograms, Intervener, Picture
 from glasswork.kit._concepts import Concepts
@@ -39,6 +39,7 @@ __all__ = [
     "concept_scores",
     "correlated_normal",
     "faster",
+    "layer_axes",
     "linear",
     "logit_note",
     "minibatches",

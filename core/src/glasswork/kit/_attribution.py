@@ -39,6 +39,14 @@ def axes_of(values: Tensor, model: gw.Model | None = None) -> tuple[str, ...]:
     return _AXES.get(len(shape), tuple(f"axis_{i}" for i in range(len(shape))))
 
 
+def layer_axes(activation: Tensor, *, channels_first: bool) -> tuple[str, ...]:
+    """Name the axes of one row of a layer's series, feature map or volume."""
+    series = activation.ndim == 3
+    positions = ("time",) if series else ("depth", "height", "width")[5 - activation.ndim :]
+    channel = "feature" if series else "channel"
+    return (channel, *positions) if channels_first else (*positions, channel)
+
+
 @gw.saveable("glasswork.attribution")
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Attribution(gw.Explanation):

@@ -240,10 +240,8 @@ class Problem:
         *_, last = module.get_submodule(self.method.layer.partition("#")[0]).modules()
         layers = list(module.modules())  # Near enough the order in which they run.
         cut = layers.index(last) + 1
-        grid = ("depth", "height", "width")[5 - tensor.ndim :] if tensor.ndim > 3 else ("time",)
-        channel = "channel" if tensor.ndim > 3 else "feature"
         first = kit.channel_axis(tensor, layers[cut:] + layers[:cut]) == 1
-        return (channel, *grid) if first else (*grid, channel)
+        return kit.layer_axes(tensor, channels_first=first)
 
     def zeros(self) -> Tensor:
         """Make (N, K, P) scores to add to."""

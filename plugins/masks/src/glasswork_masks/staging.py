@@ -140,9 +140,7 @@ def _axes(
     if layer is None or value.ndim == 2:
         return kit.axes_of(value, model)
     first = kit.sites(model, source.x, layer)[0].channels != -1
-    positions = ("time",) if value.ndim == 3 else ("depth", "height", "width")[5 - value.ndim :]
-    channel = "feature" if value.ndim == 3 else "channel"
-    return (channel, *positions) if first else (*positions, channel)
+    return kit.layer_axes(value, channels_first=first)
 
 
 def _perturbation(method: "Dynamask", axes: tuple[str, ...]) -> str:
