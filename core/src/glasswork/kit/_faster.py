@@ -55,13 +55,18 @@ def _sized(twin: Twin, x: Any) -> Twin:
     return Twin(model.replace(batch_size=rows), twin.first)
 
 
-@torch.no_grad()
 def _twin(inputs: Inputs) -> Twin:
-    plain, kinds = Twin(inputs.model), set(map(type, inputs.model.module.modules()))
-    if nn.Linear in kinds and inputs.model.device.type == "cpu" and mkl_is_slow():
-        plain = Twin(_copy(inputs.model))
-    if inputs.discrete or kinds.isdisjoint(_CONVOLUTIONS):
-        return plain
+    model, kinds = inputs.model, set(map(type, inputs.model.module.modules()))
+    convolves = not (inputs.discrete or kinds.isdisjoint(_CONVOLUTIONS))
+    if convolves and (folded := _folded(inputs, kinds)):
+        return folded
+    gains = nn.Linear in kinds and model.device.type == "cpu" and mkl_is_slow()
+    return Twin(_copy(model) if gains else model)
+
+
+@torch.no_grad()
+def _folded(inputs: Inputs, kinds: set[type[nn.Module]]) -> Twin | None:
+    """Give the twin with folded convolutions, or None if it does not give the same output."""
     model = _copy(inputs.model)
     # Noise, so that no two different tensors look alike, and whatever rows are explained.
     like, noise = inputs.tensors, torch.Generator().manual_seed(0)
@@ -75,9 +80,9 @@ def _twin(inputs: Inputs) -> Twin:
             _fold(convolution, norm)
         found = model.forward(x)
     except gw.ModelError:  # Such as a `view` that needs channels first.
-        return plain
+        return None
     tolerance = (1e-4 if found.is_cpu else 1e-2) * expected.abs().max()
-    return Twin(model, first) if (found - expected).abs().max() <= tolerance else plain
+    return Twin(model, first) if (found - expected).abs().max() <= tolerance else None
 
 
 def _copy(model: gw.Model) -> gw.Model:

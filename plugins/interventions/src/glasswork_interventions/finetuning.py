@@ -167,10 +167,11 @@ class Finetuning(Probing):
         size = self.batch_size or min(max(rows // 16, 16), 128)
         usual = min((_ANCHOR_ROWS / rows) ** 1.5, _STRONGEST_ANCHOR)
         weight = usual if self.anchor is None else self.anchor
-        original = run.copied(study.network)
+        guided = self.guided and self.epochs > 1
+        original = run.copied(study.network) if weight or guided else run
         anchor = Anchor.of(original, features, weight) if weight else None
         losses: list[Loss] = [self.loss]
-        if self.guided and self.epochs > 1:
+        if guided:
             guide = Guide.fit(original, training, held, batch_size=size, seed=self.seed)
             losses.insert(0, guide.loss)
         history, before, after = tune(
@@ -249,13 +250,13 @@ class Finetuning(Probing):
     def _learn(
         self,
         run: Run,
-        losses: Loss,
+        objective: Loss,
         parameters: list[nn.Parameter],
         anchor: Anchor | None,
         batch: Batch,
     ) -> list[Tensor]:
         def learn(cut: Cut, part: Batch) -> Tensor:
-            loss = losses(run, cut, part).sum()
+            loss = objective(run, cut, part).sum()
             if anchor:
                 loss = loss + anchor.loss(run, cut, part.rows.content).sum()
             loss = loss / len(batch.given)
