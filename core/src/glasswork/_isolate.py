@@ -88,13 +88,7 @@ def _same(tensor: Tensor) -> Tensor:
 
 
 def _shared(tensor: Tensor) -> Tensor:
-    return (tensor.clone() if tensor.is_inference() else tensor).detach()
-
-
-@functools.lru_cache(maxsize=256)
-def _is_ordinary(kind: type) -> bool:
-    wrapped = issubclass(kind, (*_PARALLEL, torch.jit.ScriptModule))
-    return not wrapped and kind.__name__ != "OptimizedModule"
+    return _same(tensor).detach()
 
 
 class _Copier:
@@ -127,12 +121,10 @@ class _Copier:
         twin: nn.Module | None = self.copies.get(id(module))
         if twin is not None:
             return twin
-        kind: Any = type(module)
-        ordinary = _is_ordinary(kind)
-        if not ordinary and (inner := bare(module)) is not module:
+        if (inner := bare(module)) is not module:
             twin = self.copies[id(module)] = self._module(inner)
             return twin
-        if not ordinary and isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, torch.jit.ScriptModule):
             twin = self.copies[id(module)] = copy.deepcopy(module)
             for tensor in (*twin.parameters(), *twin.buffers()):
                 tensor.data = self.parameter(tensor).data
